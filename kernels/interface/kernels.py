@@ -1,0 +1,136 @@
+"""The one interface that every back end implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface.operands import (
+    IDENTITY,
+    Activation,
+    Attention,
+    Batch,
+    DeltaNet,
+    Experts,
+    Linear,
+    Matrix,
+    Norm,
+    Quantization,
+    SamplingBatch,
+    Scores,
+)
+
+Replay = Callable[[int], Tensor]
+
+
+class Kernels(ABC):
+    """Activations are [rows, columns], and any input may be a slice of another's columns.
+
+    A result is float32 where its method says so. Otherwise the back end chooses between float32 and
+    `dtype`, and every operation accepts both.
+    """
+
+    # Whether one recording, made at the largest size, serves every smaller number of rows.
+    replays_any_rows = False
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None):
+        self.device = device
+        self.dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
+
+    def record(self, step: Callable[[], Tensor]) -> Replay:
+        """Returns a function that repeats `step` on what its input tensors hold by then.
+
+        That function takes the number of live rows, and its result is valid until its next call.
+        `step` may only slice columns and call the operations from `embed` to `on_host`.
+        """
+        return lambda rows: step()
+
+    def finish_loading(self) -> None:  # noqa: B027
+        """Called once the weights are packed, before the first step."""
+
+    @abstractmethod
+    def pack(
+        self,
+        matrices: Iterable[Matrix],
+        activation: Activation = IDENTITY,
+        quantization: Quantization | None = None,
+        count: int = 1,
+    ) -> Linear:
+        """Takes `count` matrices of one shape, one at a time. MXFP4 weights stay as they are."""
+
+    @abstractmethod
+    def page_bytes(self, attention: Attention) -> int:
+        """What one page of this layer's cache takes."""
+
+    @abstractmethod
+    def new_cache(self, attention: Attention, pages: int) -> Tensor:
+        """An uninitialised cache, [pages, ...], in the back end's own layout."""
+
+    def new_state(self, layer: DeltaNet, pages: int) -> Tensor:
+        return torch.empty(pages, layer.state_size, dtype=torch.float32, device=self.device)
+
+    @abstractmethod
+    def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
+        """Rows of an unquantized matrix, in float32. A tied output head is thus stored once."""
+
+    @abstractmethod
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        """x[rows]."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
+        """activation(x @ weight.T + bias). `float32` asks for a result that was never rounded."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """In float32."""
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+        """Adds scale * update to the float32 residual in place, and returns the norm of the sum."""
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
+        """x_scale * x + y_scale * y, in float32."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        """x * activation(gate). The gate has the columns of x, or one."""
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        """Norms, rotates, stores keys and values, and attends causally. Returns [rows, heads * head_size].
+
+        Every row is stored before any attends, so a sequence may read pages that another fills in the
+        same step. Slots that no token has written may hold anything.
+        """
+
+    @abstractmethod
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        """The weighted sum of down(up(x)) over each row's top experts."""
+
+    @abstractmethod
+    def delta_net(self, x: Tensor, layer: DeltaNet, state: Tensor, batch: Batch) -> Tensor:
+        """Convolution and gated delta rule. Returns [rows, value_heads * value_size].
+
+        The columns of x are queries, keys, values, write strengths and decays. A sequence reads its state
+        from the page of the position before its first row (zeros at position 0), and leaves it in the
+        page of its last row. The two may be one page.
+        """
+
+    def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> None:
+        """Lets Python change the live rows of x in place in mid-step, as an all-reduce does."""
+        update(x)
+
+    @abstractmethod
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        """One int32 token per row: the largest logit / temperature + noise that passes the filters.
+
+        Leaves the logits as they are. The token is inside the vocabulary even if they are all NaN.
+        """
+
+    @abstractmethod
+    def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
+        """Log-probabilities of each row's int32 token and of its `top` likeliest."""

@@ -1,0 +1,121 @@
+"""The interface, in plain torch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.kernels.interface import (
+    IDENTITY,
+    PAGE_SIZE,
+    Activation,
+    Attention,
+    Batch,
+    DeltaNet,
+    Experts,
+    Kernels,
+    Linear,
+    Matrix,
+    Mxfp4,
+    Norm,
+    Quantization,
+    SamplingBatch,
+    Scores,
+)
+from tailrace.kernels.interface.quantize import dequantize, quantize, rotate
+from tailrace.kernels.reference import mixers, sampling
+from tailrace.kernels.reference.pointwise import activate, normalize
+
+
+@dataclass(frozen=True)
+class PlainLinear(Linear):
+    weights: list[Tensor]
+    biases: list[Tensor | None]
+    rotated: bool
+
+
+def project(x: Tensor, linear: Linear, index: int = 0) -> Tensor:
+    assert isinstance(linear, PlainLinear)
+    x = rotate(x) if linear.rotated else x.float()
+    return activate(
+        functional.linear(x, linear.weights[index].float(), linear.biases[index]), linear.activation
+    )
+
+
+class ReferenceKernels(Kernels):
+    def pack(
+        self,
+        matrices: Iterable[Matrix],
+        activation: Activation = IDENTITY,
+        quantization: Quantization | None = None,
+        count: int = 1,
+    ) -> Linear:
+        weights, biases = [], []
+        for weight, bias in matrices:
+            if isinstance(weight, Mxfp4):
+                weight, quantization = dequantize(weight), None
+            outputs, inputs = weight.shape
+            weight = dequantize(quantize(weight, quantization)) if quantization else weight.to(self.dtype)
+            weights.append(weight.to(self.device, copy=True))
+            biases.append(None if bias is None else bias.to(self.device, torch.float32, copy=True))
+        outputs //= 2 if activation.gated else 1
+        return PlainLinear(inputs, outputs, activation, weights, biases, rotated=quantization is not None)
+
+    def page_bytes(self, attention: Attention) -> int:
+        return self.new_cache(attention, 1).nbytes
+
+    def new_cache(self, attention: Attention, pages: int) -> Tensor:
+        shape = (pages, PAGE_SIZE, 2, attention.kv_heads, attention.head_size)
+        return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+
+    def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
+        assert isinstance(table, PlainLinear)
+        return table.weights[0][ids].float() * scale
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
+        return project(x, linear)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return normalize(x, norm)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+        if update is not None:
+            residual.add_(update, alpha=scale)
+        return normalize(residual, norm)
+
+    def add(self, x: Tensor, y: Tensor, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
+        return x_scale * x.float() + y_scale * y.float()
+
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        return x * activate(gate.float(), activation)
+
+    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        return mixers.attend(qkv, attention, cache, batch)
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        chosen = router_logits.argsort(dim=1, descending=True, stable=True)[:, : experts.top_k]
+        weights = router_logits.float().softmax(1).gather(1, chosen)
+        if experts.renormalize:
+            weights /= weights.sum(1, keepdim=True)
+        if experts.scales is not None:
+            weights *= experts.scales[chosen]
+        out = weights.new_zeros(len(x), experts.down.outputs)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            result = project(project(x[rows], experts.up, expert), experts.down, expert)
+            out[rows] += result * weights[rows, ranks, None]
+        return out
+
+    def delta_net(self, x: Tensor, layer: DeltaNet, state: Tensor, batch: Batch) -> Tensor:
+        return mixers.delta_rule(x, layer, state, batch)
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        return sampling.sample(logits, batch)
+
+    def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
+        return sampling.score(logits, tokens, top)

@@ -1,0 +1,133 @@
+"""The plain, immutable types that cross between the front end and the engine."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class EngineConfig:
+    """What to load and how to run it. None lets the engine choose."""
+
+    model: str  # a local folder that holds the config and the weights
+    tokenizer: str | None = None  # a local folder, read only to compile grammars; the model's by default
+    backend: Literal["auto", "cpu", "triton", "reference"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Literal["int8", "int4"] | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    tensor_parallel_size: int = 1
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    speculation: Literal["auto", "ngram", "off"] = "auto"  # "ngram" keeps no quantized draft copy
+    load_format: Literal["auto", "dummy"] = "auto"  # "dummy" makes random weights, for benchmarks
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to pick tokens. Every default leaves the model's distribution as it is."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over prompt and output
+    presence_penalty: float = 0.0  # over output
+    frequency_penalty: float = 0.0  # over output
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0  # the front end draws one for unseeded requests
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One sequence to generate, already validated. A request with `n` choices is `n` of these."""
+
+    id: int
+    prompt: tuple[int, ...]  # not empty; len(prompt) + max_tokens <= max_model_len
+    max_tokens: int  # 0 only scores the prompt
+    sampling: Sampling = Sampling()
+    choice: int = 0  # enters the sampling noise beside the seed
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # holds the EOS ids too, unless they are ignored
+    token_limit: int | None = None  # ids from here up pad the vocabulary and are never sampled
+    logprobs: int | None = None  # how many alternatives to report beside each token's own
+    score_prompt: bool = False  # report `logprobs` for the prompt too
+    grammar: str | None = None  # an llguidance grammar that is known to compile
+    prediction: tuple[int, ...] = ()  # likely output, used for drafts
+    cache_salt: bytes = b""  # only requests with equal salts share cached pages
+    tenant: int = 0  # tenants share the engine fairly
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    """Drops requests without a last delta. Unknown ids are ignored."""
+
+    ids: tuple[int, ...]
+
+
+class Logprobs(NamedTuple):
+    """The model's own log-probabilities at one position, before penalties, temperature and filters."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]  # (token id, logprob), likeliest first
+
+
+class Delta(NamedTuple):
+    """What one step added to one request."""
+
+    id: int
+    tokens: tuple[int, ...]  # a stop token is included, as the last
+    finish: FinishReason | None = None
+    logprobs: tuple[Logprobs, ...] = ()  # one per token, if asked for
+    error: str | None = None
+    # The rest is set on a request's first delta only.
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # for prompt[1:]
+    cached_tokens: int = 0
+    queue_seconds: float = 0.0
+
+
+class Stats(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # share of pages that requests hold
+    # Totals since start-up; all but the first count tokens.
+    preemptions: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Update(NamedTuple):
+    """Sent after every step, and after aborts that leave nothing to step."""
+
+    deltas: list[Delta]
+    stats: Stats
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far start-up has come."""
+
+    stage: str
+    fraction: float
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The engine is warm. Requests are validated against these limits."""
+
+    max_model_len: int
+    vocab_size: int
+    page_size: int
+    cache_pages: int
+    description: str  # device, back end and precision, for the log
+
+
+class EngineError(Exception):
+    """The engine could not start, or has died. The message is one sentence for the user."""

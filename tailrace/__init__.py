@@ -1,0 +1,1 @@
+"""An inference server for decoder-only language models."""
