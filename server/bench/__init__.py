@@ -1,0 +1,1 @@
+"""Load generation and its figures, for any server."""
