@@ -1,0 +1,56 @@
+"""Reads config.json. transformers supplies the defaults, and translates old spellings to new ones."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import AutoConfig
+
+from tailrace.models.errors import CheckpointError
+from tailrace.models.families import FAMILIES, MULTIMODAL, Family
+from tailrace.models.folder import read_json
+
+# LlamaConfig imports torch.distributed and sympy, a large part of start-up. Granite's has the same defaults.
+PARSED_AS = {"llama": "granite"}
+
+
+class Config(NamedTuple):
+    family: type[Family]
+    text: Any  # transformers' config of the language model
+    multimodal: bool
+    fp8_block: tuple[int, int] | None
+
+
+def read_config(folder: Path) -> Config:
+    outer = text = read_json(folder / "config.json")
+    model_type = outer.get("model_type")
+    if multimodal := model_type in MULTIMODAL:
+        shared = {key: outer[key] for key in ("dtype", "torch_dtype", "quantization_config") if key in outer}
+        text = {"model_type": MULTIMODAL[model_type], "tie_word_embeddings": True} | shared
+        text |= outer.get("text_config") or {}
+        text["tie_word_embeddings"] |= bool(outer.get("tie_word_embeddings"))
+        model_type = text["model_type"]
+    if model_type == "mistral" and "layer_types" in text:
+        model_type = "ministral"
+    if model_type not in FAMILIES:
+        raise CheckpointError(
+            f"The model type {model_type!r} is not supported (only {', '.join(sorted(FAMILIES))})."
+        )
+    fp8_block = _fp8_block(text.get("quantization_config"), model_type)
+    values = {key: value for key, value in text.items() if key != "model_type"}
+    parsed = AutoConfig.for_model(PARSED_AS.get(model_type, model_type), **values)
+    return Config(FAMILIES[model_type], parsed, multimodal, fp8_block)
+
+
+def _fp8_block(quantization: dict[str, Any] | None, model_type: str) -> tuple[int, int] | None:
+    if not quantization:
+        return None
+    method = quantization.get("quant_method")
+    if method == "mxfp4" and model_type == "gpt_oss":
+        return None
+    if method == "fp8" and quantization.get("weight_block_size"):
+        rows, columns = quantization["weight_block_size"]
+        return rows, columns
+    raise CheckpointError(
+        f"This checkpoint's {method!r} quantization is not supported (only block-scaled FP8, and gpt-oss's "
+        "MXFP4); use the original checkpoint with --quantization int8 or int4."
+    )

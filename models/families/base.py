@@ -1,0 +1,199 @@
+"""How a config becomes a spec. This is Llama; every other family overrides only where it differs."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tailrace.kernels.interface import IDENTITY, Activation
+from tailrace.models.errors import CheckpointError
+from tailrace.models.rotary import Rotary, read_rotary
+from tailrace.models.spec import AttentionSpec, Block, Body, LayerSpec, MlpSpec, ModelSpec, NormSpec
+from tailrace.models.weights import MatrixSpec, Projection, Weight, fuse
+
+ACTIVATIONS = {
+    "silu": Activation("silu"),
+    "swish": Activation("silu"),
+    "relu": Activation("relu"),
+    "gelu": Activation("gelu"),
+    "gelu_new": Activation("gelu_tanh"),
+    "gelu_fast": Activation("gelu_tanh"),
+    "gelu_pytorch_tanh": Activation("gelu_tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Names:
+    """Modules in the checkpoint, without wrappers such as `model.`. Those after `layer` are inside one."""
+
+    embedding: str = "embed_tokens"
+    final_norm: str = "norm"
+    head: str = "lm_head"
+    layer: str = "layers"
+    mixer_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, fused
+    attention_output: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one, fused or ungated
+    down: str = "mlp.down_proj"
+
+
+class Family:
+    names = Names()
+    # What this family's configs call these values.
+    activation_key = "hidden_act"
+    eps_key = "rms_norm_eps"
+    mlp_size_key = "intermediate_size"
+
+    layer_types: tuple[str, ...] = ("full_attention",)  # the kinds that it can have
+    gated = True
+    centered = False  # LayerNorm with a bias, rather than RMSNorm
+    norm_offset = 0.0  # added to the stored weights of norms
+
+    def __init__(self, config: Any, stored: Container[str]):
+        """`stored` has the names of the checkpoint's tensors, for what a config does not tell."""
+        self.config, self.stored = config, stored
+        self.hidden: int = config.hidden_size
+        self.attention_bias: bool = self.option("attention_bias", self.centered)
+        self.mlp_bias: bool = self.option("mlp_bias", self.centered)
+        self._rotaries: dict[str, Rotary] = {}
+
+    def spec(self) -> ModelSpec:
+        self.require("is_causal", True)
+        self.require("add_cross_attention", False)
+        layers = tuple(self.layer(index) for index in range(self.config.num_hidden_layers))
+        if not layers:
+            raise CheckpointError("config.json describes a model without layers.")
+        embedding, head = self.names.embedding, self.names.head
+        if self.config.tie_word_embeddings:  # either may stand for both
+            if f"{head}.weight" not in self.stored:
+                head = embedding
+            elif f"{embedding}.weight" not in self.stored:
+                embedding = head
+        vocab_size, width = self.config.vocab_size, self.option("word_embed_proj_dim", self.hidden)
+        return ModelSpec(
+            vocab_size,
+            max([self.config.max_position_embeddings, *(rotary.reach for rotary in self._rotaries.values())]),
+            self.table(embedding, vocab_size, width),
+            layers,
+            self.norm(self.names.final_norm),
+            replace(self.table(head, vocab_size, width), narrowest="int8"),
+        )
+
+    def unused(self) -> list[str]:
+        """Patterns of tensors that checkpoints of this family carry without need."""
+        return []
+
+    def layer(self, index: int) -> LayerSpec:
+        mixer = Block(self.mixer(index), self.norm(self.at(index, self.names.mixer_norm)))
+        feed_forward = Block(self.feed_forward(index), self.norm(self.at(index, self.names.mlp_norm)))
+        return LayerSpec((mixer, feed_forward))
+
+    def mixer(self, index: int) -> Body:
+        return self.attention(index)
+
+    def feed_forward(self, index: int) -> Body:
+        return self.mlp(index, getattr(self.config, self.mlp_size_key))
+
+    def attention(self, index: int) -> AttentionSpec:
+        heads, kv_heads, size = self.heads(index)
+        if min(heads, kv_heads, size) < 1 or heads % kv_heads:
+            raise CheckpointError(
+                f"config.json has {heads} heads of size {size} for {kv_heads} key-value heads."
+            )
+        qkv = self.qkv(index, heads * size, kv_heads * size)
+        output = self.matrix(
+            self.at(index, self.names.attention_output), self.hidden, heads * size, self.attention_bias
+        )
+        return AttentionSpec(
+            Projection((fuse(qkv),)),
+            Projection((output,)),
+            heads,
+            kv_heads,
+            size,
+            scale=size**-0.5,
+            window=self.config.sliding_window if self.layer_type(index) == "sliding_attention" else None,
+            rotary=self.rotary(index, size),
+        )
+
+    def heads(self, index: int) -> tuple[int, int, int]:
+        """Query heads, key-value heads and their size."""
+        heads = self.config.num_attention_heads
+        return heads, self.option("num_key_value_heads", heads), self.option("head_dim", self.hidden // heads)
+
+    def qkv(self, index: int, query_rows: int, kv_rows: int) -> list[MatrixSpec]:
+        return self.bands(index, self.names.qkv, (query_rows, kv_rows, kv_rows), self.attention_bias)
+
+    def layer_type(self, index: int) -> str:
+        windowed = "sliding_attention" in self.layer_types and self.option("sliding_window", None)
+        stated = self.option("layer_types", None)
+        kind = stated[index] if stated else "sliding_attention" if windowed else "full_attention"
+        if kind not in self.layer_types:
+            raise CheckpointError(f"Layers of type {kind!r} are not supported in this family of models.")
+        if kind == "sliding_attention" and not (windowed and windowed > 0):
+            raise CheckpointError("config.json has sliding_attention layers but no positive sliding_window.")
+        return kind
+
+    def rotary(self, index: int, head_size: int) -> Rotary | None:
+        """Layers with the same parameters share one table."""
+        kind = self.layer_type(index) if self.layer_type(index) in self.config.rope_parameters else ""
+        if kind not in self._rotaries:
+            self._rotaries[kind] = read_rotary(self.config, kind, head_size)
+        return self._rotaries[kind]
+
+    def mlp(self, index: int, size: int) -> MlpSpec:
+        up = self.bands(index, self.names.up, (size, size) if self.gated else (size,), self.mlp_bias)
+        down = self.matrix(self.at(index, self.names.down), self.hidden, size, self.mlp_bias)
+        return MlpSpec(
+            Projection((fuse(up),), replace(self.activation(), gated=self.gated)), Projection((down,))
+        )
+
+    def activation(self) -> Activation:
+        name = getattr(self.config, self.activation_key)
+        if name not in ACTIVATIONS:
+            raise CheckpointError(
+                f"The activation {name!r} is not supported (only {', '.join(ACTIVATIONS)})."
+            )
+        return ACTIVATIONS[name]
+
+    def head_norms(self, index: int, spec: AttentionSpec) -> AttentionSpec:
+        query, key = (self.norm(self.at(index, f"self_attn.{x}_norm"), spec.head_size) for x in "qk")
+        return replace(spec, query_norm=query, key_norm=key)
+
+    def norm(self, name: str, size: int | None = None) -> NormSpec:
+        shape = (size or self.hidden,)
+        weight = Weight(f"{name}.weight", shape).then(lambda stored: stored.float() + self.norm_offset)
+        bias = Weight(f"{name}.bias", shape) if self.centered else None
+        return NormSpec(weight, self.option(self.eps_key, 1e-5), bias, self.centered)
+
+    def bands(
+        self, index: int, names: tuple[str, ...], rows: tuple[int, ...], bias: bool
+    ) -> list[MatrixSpec]:
+        """Matrices that read the residual, stored each under its name or all under one."""
+        if len(names) == 1:
+            return self.matrix(self.at(index, names[0]), sum(rows), self.hidden, bias).split(*rows)
+        return [
+            self.matrix(self.at(index, name), count, self.hidden, bias)
+            for name, count in zip(names, rows, strict=True)
+        ]
+
+    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> MatrixSpec:
+        biases = (Weight(f"{name}.bias", (outputs,)),) if bias else ()
+        return MatrixSpec((Weight(f"{name}.weight", (outputs, inputs)),), biases)
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Projection:
+        return Projection((self.matrix(name, outputs, inputs),))
+
+    def table(self, name: str, rows: int, width: int) -> Projection:
+        """A matrix that is never transposed or quantized: an embedding or a router."""
+        return Projection((MatrixSpec((Weight(f"{name}.weight", (rows, width)),)),), IDENTITY, "float")
+
+    def at(self, index: int, name: str) -> str:
+        return f"{self.names.layer}.{index}.{name}"
+
+    def option(self, key: str, default: Any) -> Any:
+        value = getattr(self.config, key, None)
+        return default if value is None else value
+
+    def require(self, key: str, *supported: object) -> None:
+        if (value := self.option(key, supported[0])) not in supported:
+            raise CheckpointError(f"config.json sets {key} to {value!r}, which is not supported.")

@@ -1,0 +1,45 @@
+"""Which of a checkpoint's files matter."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from tailrace.models.errors import CheckpointError, brief
+
+# In order of preference. Only exact names count: other .bin and .safetensors files often lie beside them.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {brief(error)}.") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object.")
+    return content
+
+
+def weight_files(folder: Path, available: Collection[str], model: str) -> list[str]:
+    """Those of the `available` names that hold the weights. An index must already be in `folder`."""
+    entry = next((name for name in WEIGHT_FILES if name in available), None)
+    if entry is None:
+        raise CheckpointError(f"{model} has no model.safetensors or pytorch_model.bin, whole or in shards.")
+    if not entry.endswith(".json"):
+        return [entry]
+    weight_map = read_json(folder / entry).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise CheckpointError(f"{entry} of {model} has no weight_map.")
+    shards = sorted({str(name) for name in weight_map.values()})
+    for name in shards:
+        if name not in available:
+            raise CheckpointError(f"{model} lacks the file {name}, which {entry} lists.")
+    return shards

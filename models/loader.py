@@ -1,0 +1,186 @@
+"""Reads a checkpoint's weights into the form that a back end takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import (
+    Attention,
+    DeltaNet,
+    Kernels,
+    Linear,
+    Matrix,
+    Mxfp4,
+    Norm,
+    Quantization,
+)
+from tailrace.kernels.interface.quantize import INT4_GROUP, MXFP4_GROUP
+from tailrace.models.checkpoint import Checkpoint
+from tailrace.models.decoder import Decoder
+from tailrace.models.errors import CheckpointError
+from tailrace.models.rotary import Rotary
+from tailrace.models.sharding import Shard, shard_spec
+from tailrace.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, ModelSpec, NormSpec, find
+from tailrace.models.weights import MatrixSpec, Projection, Weight
+
+Progress = Callable[[float], object]
+
+BYTES_PER_WEIGHT = {"int8": 1, "int4": 0.5 + 2 / INT4_GROUP, "mxfp4": 0.5 + 1 / MXFP4_GROUP}
+
+
+def load_decoder(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    max_positions: int,
+    quantization: Quantization | None = None,
+    progress: Progress | None = None,
+    shard: Shard | None = None,
+    free_bytes: int | None = None,
+) -> Decoder:
+    """Refuses at once if this rank's weights need more than `free_bytes`."""
+    spec = shard_spec(checkpoint.spec, shard.rank, shard.size) if shard else checkpoint.spec
+    plan = _plan(spec, quantization)
+    needed = weight_bytes(spec, kernels.dtype, quantization)
+    if free_bytes is not None and needed > free_bytes:
+        raise CheckpointError(
+            f"The weights need {needed / 2**30:.2f} GiB but only {free_bytes / 2**30:.2f} GiB of memory is "
+            "free; try --quantization int8 or int4, more devices, or a smaller model."
+        )
+
+    small = _SmallTensors(checkpoint, spec, kernels.device, max_positions)
+    mixers = small.mixers()
+    expert_scales = {part: small.vector(part.scales) for part in find(spec, ExpertsSpec) if part.scales}
+    layer_scales = {layer: checkpoint.read(layer.scale).item() for layer in spec.layers if layer.scale}
+    linears = _pack(checkpoint, kernels, plan, progress)
+    linears.setdefault(spec.embedding, linears[spec.head])
+    all_reduce = shard.all_reduce if shard and shard.size > 1 else None
+    return Decoder(spec, kernels, linears, small.norms, mixers, expert_scales, layer_scales, all_reduce)
+
+
+def load_draft(checkpoint: Checkpoint, decoder: Decoder) -> Decoder:
+    """An int8 copy that shares all that int8 leaves as it is, and runs on the same caches."""
+    plan = {projection: kind for projection, kind in _plan(decoder.spec, "int8").items() if kind}
+    return replace(decoder, linears=decoder.linears | _pack(checkpoint, decoder.kernels, plan))
+
+
+def weight_bytes(spec: ModelSpec, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
+    """About what the matrices take once loaded."""
+    total = 0.0
+    for projection, kind in _plan(spec, quantization).items():
+        stored_as = "mxfp4" if projection.matrices[0].exponents else kind
+        total += projection.parameters * (BYTES_PER_WEIGHT[stored_as] if stored_as else dtype.itemsize)
+    return int(total)
+
+
+def _plan(spec: ModelSpec, quantization: Quantization | None) -> dict[Projection, Quantization | None]:
+    """What to pack, and how. An unquantized tied head serves as the embedding too."""
+    plan: dict[Projection, Quantization | None] = {}
+    for projection in find(spec, Projection):
+        if quantization is None or projection.narrowest == "float" or projection.matrices[0].exponents:
+            plan[projection] = None
+        else:
+            plan[projection] = "int8" if projection.narrowest == "int8" else quantization
+    if spec.tied and plan[spec.head] is None:
+        del plan[spec.embedding]
+    return plan
+
+
+def _pack(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    plan: dict[Projection, Quantization | None],
+    progress: Progress | None = None,
+) -> dict[Projection, Linear]:
+    """Largest first: a matrix is in memory twice while it is packed, which is free while there is room."""
+    linears = {}
+    done, total = 0, sum(projection.parameters for projection in plan)
+    for projection in sorted(plan, key=lambda projection: -projection.matrices[0].parameters):
+        matrices = (_matrix(checkpoint, matrix) for matrix in projection.matrices)
+        count = len(projection.matrices)
+        linears[projection] = kernels.pack(matrices, projection.activation, plan[projection], count)
+        done += projection.parameters
+        if progress:
+            progress(done / total)
+    checkpoint.tensors.close()
+    return linears
+
+
+def _matrix(checkpoint: Checkpoint, spec: MatrixSpec) -> Matrix:
+    def stack(weights: Sequence[Weight], last_row_dim: int = -2) -> Tensor:
+        bands = [checkpoint.read(weight).flatten(0, last_row_dim) for weight in weights]
+        return bands[0] if len(bands) == 1 else torch.cat(bands)
+
+    weight = Mxfp4(stack(spec.bands), stack(spec.exponents)) if spec.exponents else stack(spec.bands)
+    return Matrix(weight, stack(spec.biases, -1) if spec.biases else None)
+
+
+class _SmallTensors:
+    """Everything that the kernels take as plain float32."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, device: torch.device, max_positions: int):
+        self._checkpoint, self._spec, self._device, self._max_positions = (
+            checkpoint,
+            spec,
+            device,
+            max_positions,
+        )
+        self._tables = {rotary: rotary.table(max_positions).to(device) for rotary in set(find(spec, Rotary))}
+        self.norms = {
+            norm: Norm(
+                self.vector(norm.weight),
+                norm.eps,
+                self.vector(norm.bias) if norm.bias else None,
+                norm.centered,
+            )
+            for norm in find(spec, NormSpec)
+        }
+
+    def vector(self, *weights: Weight) -> Tensor:
+        return torch.cat([self._checkpoint.read(weight).float() for weight in weights]).to(self._device)
+
+    def mixers(self) -> list[Attention | DeltaNet]:
+        """Layers with the same cache need form a group."""
+        specs = [layer.mixer for layer in self._spec.layers]
+        needs = [self._window(spec) if isinstance(spec, AttentionSpec) else "state" for spec in specs]
+        groups = list(dict.fromkeys(needs))
+        return [
+            self._attention(spec, group) if isinstance(spec, AttentionSpec) else self._delta_net(spec, group)
+            for spec, group in zip(specs, map(groups.index, needs), strict=True)
+        ]
+
+    def _window(self, spec: AttentionSpec) -> int | None:
+        return spec.window if spec.window and spec.window < self._max_positions else None
+
+    def _attention(self, spec: AttentionSpec, group: int) -> Attention:
+        query_norm, key_norm, value_norm = (
+            self.norms[norm] if norm else None for norm in (spec.query_norm, spec.key_norm, spec.value_norm)
+        )
+        return Attention(
+            spec.heads,
+            spec.kv_heads,
+            spec.head_size,
+            spec.scale,
+            group,
+            window=self._window(spec),
+            soft_cap=spec.soft_cap,
+            sinks=self.vector(spec.sinks) if spec.sinks else None,
+            rotary=self._tables[spec.rotary] if spec.rotary else None,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            value_norm=value_norm,
+            stores=spec.borrows_from is None,
+        )
+
+    def _delta_net(self, spec: DeltaNetSpec, group: int) -> DeltaNet:
+        return DeltaNet(
+            spec.key_heads,
+            spec.value_heads,
+            spec.key_size,
+            spec.value_size,
+            convolution=self.vector(*spec.convolution).T.contiguous(),
+            decay_rate=self.vector(spec.decay_rate),
+            decay_bias=self.vector(spec.decay_bias),
+            group=group,
+        )

@@ -1,0 +1,168 @@
+"""What a model is made of. Specs compare by identity, so the decoder can key loaded weights by them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from tailrace.kernels.interface import Activation
+from tailrace.models.rotary import Rotary
+from tailrace.models.weights import Projection, Weight
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True, eq=False)
+class NormSpec:
+    weight: Weight
+    eps: float
+    bias: Weight | None = None
+    centered: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class WideNorm:
+    """A norm over all of a token's query or key heads at once."""
+
+    norm: NormSpec
+    kept: slice  # the columns of this rank's heads
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionSpec:
+    input: Projection  # bands: queries; keys and values, unless the cache is borrowed; the gate, if any
+    output: Projection
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None
+    rotary: Rotary | None = None
+    soft_cap: float | None = None
+    sinks: Weight | None = None
+    query_norm: NormSpec | None = None
+    key_norm: NormSpec | None = None
+    value_norm: NormSpec | None = None
+    wide_norms: tuple[WideNorm, WideNorm] | None = None  # of queries and keys
+    gated: bool = False  # a sigmoid gate multiplies the result
+    borrows_from: int | None = None  # the layer whose keys and values this one reads
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaNetSpec:
+    input: Projection  # bands: gate, queries, keys, values, write strengths, decays
+    output: Projection
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution: tuple[Weight, ...]  # [channels, taps] for queries, keys and values
+    decay_rate: Weight
+    decay_bias: Weight
+    norm: NormSpec  # per head, before the gate
+
+
+@dataclass(frozen=True, eq=False)
+class MlpSpec:
+    up: Projection
+    down: Projection
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertsSpec:
+    router: Projection
+    up: Projection
+    down: Projection
+    top_k: int
+    renormalize: bool = True
+    scales: Weight | None = None
+    router_norm: NormSpec | None = None  # if set, the router reads the residual through it
+    shared: tuple[MlpSpec, Projection] | None = None  # an expert for every token, and its sigmoid gate
+
+
+@dataclass(frozen=True, eq=False)
+class LayerInputSpec:
+    """Gates this layer's columns of the per-layer embeddings into the residual."""
+
+    gate: Projection
+    output: Projection
+    activation: Activation
+    columns: slice
+
+
+@dataclass(frozen=True, eq=False)
+class Parallel:
+    """The sum of two blocks that read the same residual."""
+
+    first: "Block"
+    second: "Block"
+
+
+Body = AttentionSpec | DeltaNetSpec | MlpSpec | ExpertsSpec | LayerInputSpec | Parallel
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """residual = norm_sum(residual + norm_after(body(norm_before(residual))))"""
+
+    body: Body
+    norm_before: NormSpec | None = None
+    norm_after: NormSpec | None = None
+    norm_sum: NormSpec | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LayerSpec:
+    blocks: tuple[Block, ...]
+    scale: Weight | None = None  # one number that multiplies the residual after the layer
+
+    @cached_property
+    def mixer(self) -> AttentionSpec | DeltaNetSpec:
+        """The one part that looks across tokens, and so has a cache."""
+        return next(find(self, AttentionSpec), None) or next(find(self, DeltaNetSpec))
+
+
+@dataclass(frozen=True, eq=False)
+class LayerEmbeddings:
+    """(norm(projection(embedding)) + scale * table[token]) / sqrt(2), with a run of columns per layer."""
+
+    table: Projection
+    scale: float
+    projection: Projection
+    norm: NormSpec
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    vocab_size: int
+    max_positions: int
+    embedding: Projection
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec | None
+    head: Projection
+    embedding_scale: float = 1.0
+    update_scale: float = 1.0  # multiplies what each block adds to the residual
+    positions: Projection | None = None  # a table of absolute positions
+    widen: Projection | None = None  # from and to embeddings that are narrower than the residual
+    narrow: Projection | None = None
+    layer_embeddings: LayerEmbeddings | None = None
+
+    @property
+    def tied(self) -> bool:
+        return self.head.matrices[0].bands[0].name == self.embedding.matrices[0].bands[0].name
+
+    @cached_property
+    def rotary_switch(self) -> int | None:
+        """Under LongRoPE, the length past which a sequence changes to the long frequencies."""
+        return next((rotary.switch for rotary in find(self, Rotary) if rotary.switch), None)
+
+
+def find(spec: object, kind: type[Part]) -> Iterator[Part]:
+    """Every part of that kind inside a spec, at any depth."""
+    if isinstance(spec, kind):
+        yield spec
+    elif isinstance(spec, tuple):
+        for item in spec:
+            yield from find(item, kind)
+    elif is_dataclass(spec):
+        yield from find(tuple(getattr(spec, field) for field in spec.__dataclass_fields__), kind)
