@@ -1,0 +1,73 @@
+"""What this CPU can do at best: memory reads per second, and arithmetic with all operands in cache."""
+
+import time
+from collections.abc import Callable
+
+import psutil
+import torch
+
+from tailrace.kernels.cpu.formats import FLOAT_FORMATS, PANEL, QUANTIZED_FORMATS
+from tailrace.kernels.cpu.memory import Arena
+from tailrace.kernels.cpu.native import Address, Floats, Native, floats_at, ints_at
+from tailrace.kernels.cpu.program import Grid, Program, Team
+from tailrace.kernels.cpu.tile import TILE_ROWS, run_tile, tile_for
+from tailrace.kernels.cpu.vector import LANES, load, splat, store
+
+THREADS = len(psutil.Process().cpu_affinity())
+SEGMENTS, REPEATS = 8, 4000
+
+
+@Native
+def read(first: int, end: int, column: int, scratch: Address, x: Floats, size: int, streams: int) -> None:
+    sums, length = splat(0.0), size // streams
+    for start in range(first * size, first * size + length, LANES):
+        part = splat(0.0)
+        for stream in range(streams):
+            part += load(x + start + stream * length)
+        sums += part
+    store(floats_at(scratch), sums)
+
+
+@Native
+def multiply(
+    first: int, end: int, column: int, scratch: Address, tile: Address, x: Address, stride: int
+) -> None:
+    none, out = ints_at(0), floats_at(scratch)
+    for _ in range(REPEATS):
+        run_tile(tile, TILE_ROWS, SEGMENTS, x, stride, x, stride, none, x, 0, none, 0, out, PANEL, 0)
+
+
+def best_seconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def time_task(task: Native, tasks: int, **arguments: object) -> float:
+    program = Program(Team(THREADS))
+    program.team.reserve(4 * TILE_ROWS * PANEL)
+    program.add(task, Grid(1), arguments)
+    return best_seconds(lambda: program.run(tasks))
+
+
+def read_bandwidth() -> float:
+    """Bytes per second, for the best number of streams per thread."""
+    x = Arena().zeros(256, 1 << 20, dtype=torch.float32).fill_(1)
+    return x.nbytes / min(time_task(read, len(x), x=x, size=x.shape[1], streams=n) for n in (1, 2, 4, 8))
+
+
+def matmul_ceiling(dtype: torch.dtype) -> float:
+    """Operations per second of the register tile, with both operands in the first-level cache."""
+    form = QUANTIZED_FORMATS["int8"] if dtype == torch.int8 else FLOAT_FORMATS[dtype]
+    x, tasks = Arena().zeros(SEGMENTS, form.segment_bytes).fill_(0), 8 * THREADS
+    seconds = time_task(multiply, tasks, tile=tile_for(form).address, x=x, stride=form.segment_bytes)
+    return 2 * tasks * REPEATS * SEGMENTS * TILE_ROWS * PANEL * form.depth / seconds
+
+
+if __name__ == "__main__":
+    print(f"memory reads  {read_bandwidth() / 1e9:6.1f} GB/s")
+    for kind in (torch.bfloat16, torch.float32, torch.int8):
+        print(f"{kind!s:14}{matmul_ceiling(kind) / 1e9:6.0f} GFLOP/s")

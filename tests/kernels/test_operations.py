@@ -1,0 +1,289 @@
+"""Every operation of the CPU and Triton back ends, against the reference, on ragged and odd shapes."""
+
+import importlib.util
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from tailrace.kernels.interface import (
+    PAGE_SIZE,
+    Activation,
+    Attention,
+    Batch,
+    DeltaNet,
+    Experts,
+    Matrix,
+    Mxfp4,
+    Norm,
+    SamplingBatch,
+)
+from tailrace.kernels.reference import ReferenceKernels
+
+CPU = torch.device("cpu")
+# Of the result's largest value: a few roundings of each type.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+DTYPES = list(TOLERANCE)
+ACTIVATIONS = [
+    Activation("identity"),
+    Activation("silu", gated=True),
+    Activation("gelu"),
+    Activation("gelu_tanh", gated=True),
+    Activation("relu"),
+    Activation("sigmoid"),
+    Activation("soft_cap", limit=3.0),
+    Activation("clamped_swiglu", gated=True, limit=1.5),
+]
+
+
+@cache
+def kernels_for(backend, dtype):
+    if backend == "cpu":
+        from tailrace.kernels.cpu import CpuKernels
+
+        return CpuKernels(CPU, dtype, threads=2)
+    if not importlib.util.find_spec("triton") or torch.cuda.is_available():
+        pytest.skip("needs Triton's interpreter; benchmarks/gpu_check.py covers a real GPU")
+    if dtype == torch.bfloat16:
+        pytest.skip("Triton's interpreter has no bfloat16")
+    from tailrace.kernels.triton import TritonKernels
+
+    return TritonKernels(CPU, dtype)
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def both(request):
+    """Gives what `operation(kernels)` returns on the back end under test, and on the reference."""
+    torch.manual_seed(0)
+    return lambda operation, dtype=torch.float32: (
+        operation(kernels_for(request.param, dtype)),
+        operation(ReferenceKernels(CPU, dtype)),
+    )
+
+
+def assert_near(actual, expected, tolerance=TOLERANCE[torch.float32]):
+    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=tolerance * float(expected.abs().max()))
+
+
+def sliced(rows, columns):
+    return torch.randn(rows, columns + 7)[:, 3 : 3 + columns]
+
+
+def matrix(outputs, inputs):
+    return Matrix(torch.randn(inputs, outputs).T / inputs**0.5, torch.randn(outputs))
+
+
+def mxfp4(outputs, inputs):
+    codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+    exponents = torch.randint(120, 125, (outputs, inputs // 32), dtype=torch.uint8)
+    return Matrix(Mxfp4(codes, exponents), torch.randn(outputs))
+
+
+def ragged_batch(spans, tables, padding=0):
+    """Each span is a sequence's (first position, end position). Its page table is in group 1."""
+    positions = [position for span in spans for position in range(*span)] + [0] * padding
+    owners = [index for index, span in enumerate(spans) for _ in range(*span)] + [-1] * padding
+    lengths = [end - start for start, end in spans] + [0] * padding
+    page_tables = torch.zeros(2, len(lengths), max(map(len, tables)), dtype=torch.int32)
+    for index, table in enumerate(tables):
+        page_tables[1, index, : len(table)] = torch.tensor(table)
+    positions = torch.tensor(positions, dtype=torch.int32)
+    starts = torch.tensor([0, *lengths]).cumsum(0).int()
+    owners = torch.tensor(owners, dtype=torch.int32)
+    return Batch(positions * 0, positions, positions + 3, owners, starts, page_tables, max(lengths))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
+def test_linear(both, dtype, activation):
+    x, weight = sliced(27, 75) * 2, matrix(86, 75)
+    assert_near(*both(lambda k: k.linear(x, k.pack([weight], activation)), dtype), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 12, 13, 300])
+def test_linear_row_counts(both, rows):
+    x, weight = sliced(rows, 130), matrix(33, 130)._replace(bias=None)
+    assert_near(*both(lambda k: k.linear(x, k.pack([weight]), float32=True)))
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize(("rows", "activation"), [(1, ACTIVATIONS[0]), (19, ACTIVATIONS[1])])
+def test_quantized_linear(both, quantization, rows, activation):
+    x, weight = sliced(rows, 150), matrix(70, 150)
+    # A back end may round the activations to 8 bits; the reference does not.
+    assert_near(*both(lambda k: k.linear(x, k.pack([weight], activation, quantization))), 1.5e-2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embed(both, dtype):
+    table, ids = matrix(70, 45)._replace(bias=None), torch.tensor([69, 0, 33, 33, 31], dtype=torch.int32)
+    assert_near(*both(lambda k: k.embed(k.pack([table]), ids, 1.5), dtype))
+
+
+def test_take_and_add(both):
+    x, y, rows = sliced(9, 37), sliced(9, 37), torch.tensor([8, 0, 8], dtype=torch.int32)
+    assert torch.equal(*both(lambda k: k.take(x, rows)))
+    assert_near(*both(lambda k: k.add(x, y, 0.5, -3.0)))
+
+
+@pytest.mark.parametrize("columns", [1, 37])
+@pytest.mark.parametrize("kind", ["identity", "sigmoid", "gelu_tanh"])
+def test_gate(both, columns, kind):
+    x, gate = sliced(9, 37), sliced(9, columns) * 40
+    assert_near(*both(lambda k: k.gate(x, gate, Activation(kind))))
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_norms(both, centered):
+    x, update = sliced(19, 75) + 2, sliced(19, 75)
+    norm = Norm(torch.randn(75), 1e-2, torch.randn(75) if centered else None, centered)
+
+    def add_norm(kernels):
+        residual = x.clone()
+        return torch.stack([kernels.add_norm(residual, update, norm, 0.7), residual])
+
+    assert_near(*both(add_norm))
+    assert_near(*both(lambda k: k.add_norm(x.clone(), None, norm)))
+    assert_near(*both(lambda k: k.norm(x, Norm(norm.weight[:25], 1e-6, centered=centered))))
+
+
+def attention_layer(heads, kv_heads, head_size, rotated=0, normed=False, sinks=False, **options):
+    angles = torch.rand(400, rotated // 2) * 6
+    norms = [Norm(torch.randn(head_size), 1e-3) if normed else None for _ in range(3)]
+    return Attention(
+        heads,
+        kv_heads,
+        head_size,
+        head_size**-0.5,
+        group=1,
+        rotary=torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None,
+        sinks=torch.randn(heads) if sinks else None,
+        **dict(zip(["query_norm", "key_norm", "value_norm"], norms, strict=True)),
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "options"),
+    [
+        (torch.float32, (3, 3, 10), {}),
+        (torch.float32, (6, 2, 80), {"rotated": 20, "normed": True, "soft_cap": 2.0}),
+        (torch.float32, (5, 1, 32), {"rotated": 32, "window": 45, "sinks": True}),
+        (torch.float16, (2, 1, 96), {"rotated": 96, "window": 7}),
+        (torch.bfloat16, (15, 5, 64), {"rotated": 64}),
+        (torch.bfloat16, (14, 1, 512), {"rotated": 128, "window": 270}),
+    ],
+)
+def test_attention(both, dtype, shape, options):
+    layer = attention_layer(*shape, **options)
+    pages = (torch.randperm(16) + 1).tolist()
+    # The second sequence shares nine pages with the first, which fills them in the same step.
+    tables = [pages[:10], [*pages[:9], pages[10]], pages[11:14], pages[14:15]]
+    steps = [
+        [(0, 301), (9 * PAGE_SIZE, 291), (0, 31), (0, 1)],
+        [(301, 302), (291, 292), (31, 32), (1, 2)],
+        [(302, 305), (292, 293), (32, 69), (2, 3)],
+    ]
+    batches = [ragged_batch(spans, tables, padding=2) for spans in steps]
+    inputs = [
+        sliced(len(batch.tokens), (layer.heads + 2 * layer.kv_heads) * layer.head_size) for batch in batches
+    ]
+
+    def run(kernels):
+        cache = kernels.new_cache(layer, 17).fill_(torch.nan)
+        results = [
+            kernels.attention(qkv, layer, cache, batch) for qkv, batch in zip(inputs, batches, strict=True)
+        ]
+        queries = inputs[-1][:, : layer.heads * layer.head_size] * 0.5
+        results.append(kernels.attention(queries, replace(layer, stores=False), cache, batches[-1]))
+        return torch.cat([result[:-2] for result in results])
+
+    assert_near(*both(run, dtype), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("rows", "renormalize"), [(1, True), (23, False)])
+@pytest.mark.parametrize("storage", ["float", "int8", "mxfp4"])
+def test_experts(both, rows, renormalize, storage):
+    make, quantization = mxfp4 if storage == "mxfp4" else matrix, "int8" if storage == "int8" else None
+    up, down = [make(64, 96) for _ in range(5)], [make(45, 32) for _ in range(5)]
+    x, logits, scales = sliced(rows, 96), sliced(rows, 5), None if renormalize else torch.rand(5)
+
+    def run(kernels):
+        packed = (
+            kernels.pack(up, ACTIVATIONS[1], quantization, 5),
+            kernels.pack(down, quantization=quantization, count=5),
+        )
+        return kernels.experts(x, logits, Experts(*packed, 5, 2, renormalize, scales))
+
+    assert_near(*both(run), 3e-2 if quantization else TOLERANCE[torch.float32])
+
+
+def test_delta_net(both):
+    channels = 2 * 2 * 12 + 4 * 21
+    layer = DeltaNet(2, 4, 12, 21, torch.randn(4, channels), torch.rand(4), torch.randn(4), group=1)
+    steps = [[(0, 32), (0, 2)], [(32, 33), (2, 3)], [(33, 36), (3, 34)]]
+    batches = [ragged_batch(spans, [[3, 1], [2, 4]], padding=1) for spans in steps]
+    inputs = [sliced(len(batch.tokens), channels + 8) for batch in batches]
+
+    def run(kernels):
+        state = kernels.new_state(layer, 5).fill_(torch.nan)
+        pairs = zip(inputs, batches, strict=True)
+        return torch.cat([kernels.delta_net(x, layer, state, batch)[:-1] for x, batch in pairs])
+
+    assert_near(*both(run))
+
+
+def sampling_batch(settings, width, allowed=None):
+    temperature, top_k, top_p, min_p = torch.tensor(settings).T.contiguous()
+    keys = torch.randint(-(2**62), 2**62, (len(settings),)) * 2
+    limits = torch.full((len(settings),), width - 5, dtype=torch.int32)
+    return SamplingBatch(temperature, top_k.int(), top_p, min_p, keys, limits, allowed)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_sample(both, masked):
+    settings = [
+        (0, 0, 1, 0),
+        (1, 0, 1, 0),
+        (1e-4, 0, 1, 0),
+        (2, 1, 1, 0),
+        (1.5, 40, 1, 0),
+        (3, 900, 1, 0),
+        (3, 5000, 1, 0),
+        (2, 0, 0.5, 0),
+        (2, 0, 1e-6, 0),
+        (2, 0, 1, 0.3),
+        (2, 0, 1, 1),
+        (2, 30, 0.7, 0.1),
+    ] * 3
+    logits = sliced(len(settings), 1003) * 3
+    logits[::2] = logits[::2].round()  # ties
+    logits[:, -5:] = 50  # past the limit
+    logits[:, 7] = -torch.inf
+    allowed = torch.randint(-(2**31), 2**31, (len(settings), 32), dtype=torch.int32) if masked else None
+    batch, before = sampling_batch(settings, 1003, allowed), logits.clone()
+    assert torch.equal(*both(lambda k: k.sample(logits, batch)))
+    assert torch.equal(logits, before)
+
+
+def test_sample_stays_in_the_vocabulary_on_nan(both):
+    batch = sampling_batch([(0, 0, 1, 0), (1, 0, 1, 0), (1, 5, 0.5, 0.1)], 100)
+    tokens, _ = both(lambda k: k.sample(torch.full((3, 100), torch.nan), batch))
+    assert all(0 <= token < 100 for token in tokens)
+
+
+def test_samples_follow_the_distribution():
+    torch.manual_seed(0)
+    logits, draws = torch.randn(25), 20000
+    batch = sampling_batch([(0.8, 0, 1, 0)] * draws, 25)
+    counts = kernels_for("cpu", torch.float32).sample(logits.expand(draws, 25), batch).bincount()
+    expected = (logits[:20] / 0.8).softmax(0) * draws
+    assert ((counts - expected) ** 2 / expected).sum() < 44  # chi-squared, 19 degrees of freedom, p = 0.001
+
+
+@pytest.mark.parametrize("top", [0, 1, 20])
+def test_score(both, top):
+    logits, tokens = (sliced(4, 1003) * 6).round(), torch.tensor([0, 1002, 5, 5], dtype=torch.int32)
+    actual, expected = both(lambda k: k.score(logits, tokens, top))
+    torch.testing.assert_close(tuple(actual), tuple(expected))
