@@ -194,10 +194,10 @@ def earliest(position: int, window: int) -> int:
 
 @inlined
 def same_pages(one: Ints, other: Ints, count: int) -> bool:
+    different = False
     for i in range(count):
-        if one[i] != other[i]:
-            return False
-    return True
+        different |= one[i] != other[i]
+    return not different
 
 
 @Native

@@ -1,6 +1,6 @@
 """The interface on the CPU: each operation becomes stages of a program. Activations are float32."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -131,6 +131,13 @@ class CpuKernels(Kernels):
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return self.map_rows(rowwise.take, len(rows), x.shape[1], x=x, rows=rows)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self.empty(len(parts[0]), sum(widths))
+        for x, target in zip(parts, out.split(widths, dim=1), strict=True):
+            self.launch(rowwise.take, self.by_rows, len(x), x=x, rows=None, out=target, width=x.shape[1])
+        return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self.add_norm(x, None, norm)

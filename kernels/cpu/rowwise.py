@@ -130,11 +130,13 @@ def take(
     x_stride: int,
     rows: Ints,
     out: Floats,
+    out_stride: int,
     width: int,
 ) -> None:
     for row in range(first, end):
+        source = x + (rows[row] if rows else row) * x_stride
         for i in range(0, width, LANES):
-            store_some(out + row * width + i, load_some(x + rows[row] * x_stride + i, width - i), width - i)
+            store_some(out + row * out_stride + i, load_some(source + i, width - i), width - i)
 
 
 @Native

@@ -1,7 +1,7 @@
 """The one interface that every back end implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -78,6 +78,10 @@ class Kernels(ABC):
     @abstractmethod
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """x[rows]."""
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """The parts' columns, side by side."""
+        return torch.cat(list(parts), dim=1)
 
     @abstractmethod
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:

@@ -121,9 +121,10 @@ def test_embed(both, dtype):
     assert_near(*both(lambda k: k.embed(k.pack([table]), ids, 1.5), dtype))
 
 
-def test_take_and_add(both):
+def test_take_join_and_add(both):
     x, y, rows = sliced(9, 37), sliced(9, 37), torch.tensor([8, 0, 8], dtype=torch.int32)
     assert torch.equal(*both(lambda k: k.take(x, rows)))
+    assert torch.equal(*both(lambda k: k.join([x, y[:, :5], x])))
     assert_near(*both(lambda k: k.add(x, y, 0.5, -3.0)))
 
 
