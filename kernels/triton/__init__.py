@@ -1,0 +1,5 @@
+"""The GPU back end: Triton kernels, cuBLAS and CUDA graphs. On CPU tensors it runs in Triton's interpreter."""
+
+from tailrace.kernels.triton.backend import TritonKernels
+
+__all__ = ["TritonKernels"]

@@ -1,0 +1,129 @@
+"""The interface, in Triton and cuBLAS. No operation waits for the device."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.kernels.interface import (
+    IDENTITY,
+    Activation,
+    Attention,
+    Batch,
+    DeltaNet,
+    Experts,
+    Kernels,
+    Linear,
+    Matrix,
+    Norm,
+    Quantization,
+    Replay,
+    SamplingBatch,
+    Scores,
+)
+from tailrace.kernels.triton import pointwise, sampling, weights
+from tailrace.kernels.triton.attention import attend
+from tailrace.kernels.triton.attention_plan import Layout, Plan, make_plan
+from tailrace.kernels.triton.delta_net import delta_net
+from tailrace.kernels.triton.experts import mix_experts
+from tailrace.kernels.triton.gpu import INTERPRETER, capture, open_gpu, unrounded_product
+from tailrace.kernels.triton.matmul import multiply
+from tailrace.kernels.triton.norm import add_norm
+from tailrace.kernels.triton.rotary import cache_shape, rotate_and_store
+from tailrace.kernels.triton.weights import DeviceLinear
+
+
+class TritonKernels(Kernels):
+    def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None):
+        super().__init__(device, dtype, cache_dtype)
+        if triton.knobs.runtime.interpret and torch.bfloat16 in (dtype, cache_dtype):
+            raise ValueError("Triton's interpreter cannot compute in bfloat16; choose float16 or float32.")
+        self.gpu = open_gpu(device) if device.type == "cuda" else INTERPRETER
+        # Within a recorded step a batch cannot change, so its layers share their plans.
+        self._plans: dict[tuple[int, Layout], Plan] | None = None
+
+    def record(self, step: Callable[[], Tensor]) -> Replay:
+        """On a GPU this runs `step` once, so its inputs should hold only padding."""
+
+        def planned_step() -> Tensor:
+            self._plans = {}
+            try:
+                return step()
+            finally:
+                self._plans = None
+
+        replay = capture(planned_step) if self.device.type == "cuda" else planned_step
+        return lambda rows: replay()
+
+    def pack(
+        self,
+        matrices: Iterable[Matrix],
+        activation: Activation = IDENTITY,
+        quantization: Quantization | None = None,
+        count: int = 1,
+    ) -> Linear:
+        return weights.pack(matrices, activation, quantization, count, self.device, self.dtype)
+
+    def page_bytes(self, attention: Attention) -> int:
+        return math.prod(cache_shape(attention, 1)) * self.cache_dtype.itemsize
+
+    def new_cache(self, attention: Attention, pages: int) -> Tensor:
+        return torch.empty(cache_shape(attention, pages), dtype=self.cache_dtype, device=self.device)
+
+    def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
+        assert isinstance(table, DeviceLinear) and table.format == "plain"
+        return pointwise.gather(self.gpu, table.weights[0], ids, scale, torch.float32)
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        return pointwise.gather(self.gpu, x, rows, 1.0, x.dtype)
+
+    def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
+        assert isinstance(linear, DeviceLinear)
+        x, dtype, bias = x.to(self.dtype), torch.float32 if float32 else self.dtype, None
+        if linear.format != "plain":
+            terms = multiply(self.gpu, x, linear, dtype)
+        elif float32:
+            terms, bias = unrounded_product(x, linear.weights[0])[None], linear.biases
+        else:
+            terms = functional.linear(x, linear.weights[0], linear.narrow_bias)[None]
+        return pointwise.finish(self.gpu, terms, bias, linear.activation, dtype)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return add_norm(self.gpu, x, None, 1.0, norm, torch.float32)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+        return add_norm(self.gpu, residual, update, scale, norm, self.dtype)
+
+    def add(self, x: Tensor, y: Tensor, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
+        return pointwise.add(self.gpu, x, y, x_scale, y_scale)
+
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        return pointwise.gate(self.gpu, x, gate, activation, self.dtype)
+
+    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        plans = {} if self._plans is None else self._plans
+
+        def plan_for(layout: Layout) -> Plan:
+            key = id(batch), layout
+            if key not in plans:
+                plans[key] = make_plan(self.gpu, batch, layout)
+            return plans[key]
+
+        out = rotate_and_store(self.gpu, qkv, attention, cache, batch, self.dtype)
+        attend(self.gpu, out, attention, cache, batch, plan_for)
+        return out
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        return mix_experts(self.gpu, x.to(self.dtype), router_logits, experts)
+
+    def delta_net(self, x: Tensor, layer: DeltaNet, state: Tensor, batch: Batch) -> Tensor:
+        return delta_net(self.gpu, x, layer, state, batch, self.dtype)
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        return sampling.sample(self.gpu, logits, batch)
+
+    def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
+        return sampling.score(self.gpu, logits, tokens, top)
