@@ -19,7 +19,15 @@ from tailrace.models.weights import Projection, Weight
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # Masks and position tables that old versions of transformers saved.
 BUFFERS = r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|embed_positions\.weights$"
-BAD_VALUE = (StrictDataclassError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+BAD_VALUE = (
+    StrictDataclassError,
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 class Checkpoint:

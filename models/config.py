@@ -25,9 +25,9 @@ def read_config(folder: Path) -> Config:
     model_type = outer.get("model_type")
     if multimodal := model_type in MULTIMODAL:
         shared = {key: outer[key] for key in ("dtype", "torch_dtype", "quantization_config") if key in outer}
-        text = {"model_type": MULTIMODAL[model_type], "tie_word_embeddings": True} | shared
-        text |= outer.get("text_config") or {}
-        text["tie_word_embeddings"] |= bool(outer.get("tie_word_embeddings"))
+        text = {"model_type": MULTIMODAL[model_type]} | shared | (outer.get("text_config") or {})
+        # Tying is a safe default: a stored head that differs from the embedding is used anyway.
+        text["tie_word_embeddings"] = outer.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
         model_type = text["model_type"]
     if model_type == "mistral" and "layer_types" in text:
         model_type = "ministral"

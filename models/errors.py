@@ -6,5 +6,5 @@ class CheckpointError(Exception):
 
 
 def brief(error: BaseException) -> str:
-    """A library's message on one line, to end a sentence with."""
-    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    """The first sentence of a library's message, to end one of ours with."""
+    return " ".join(str(error).split()).split(". ")[0].rstrip(".") or type(error).__name__

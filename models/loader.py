@@ -1,6 +1,6 @@
 """Reads a checkpoint's weights into the form that a back end takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -90,7 +90,7 @@ def _plan(spec: ModelSpec, quantization: Quantization | None) -> dict[Projection
 def _pack(
     checkpoint: Checkpoint,
     kernels: Kernels,
-    plan: dict[Projection, Quantization | None],
+    plan: Mapping[Projection, Quantization | None],
     progress: Progress | None = None,
 ) -> dict[Projection, Linear]:
     """Largest first: a matrix is in memory twice while it is packed, which is free while there is room."""

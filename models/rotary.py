@@ -40,6 +40,10 @@ def read_rotary(config: Any, layer_type: str, head_size: int) -> Rotary:
         raise CheckpointError(f"RoPE of type {kind!r} is not supported (only {', '.join(ROPE_TYPES)}).")
     if kind == "default":
         rotated = int(head_size * parameters.get("partial_rotary_factor", 1.0))
+        if rotated + rotated % 2 > head_size:
+            raise CheckpointError(
+                f"config.json rotates {rotated} columns, in pairs, of heads of size {head_size}."
+            )
         return Rotary(1.0 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated))
 
     def scaled(length: int | None = None) -> tuple[Tensor, float]:

@@ -101,7 +101,10 @@ class TensorFiles:
         except (PermissionError, FileNotFoundError) as error:
             raise CheckpointError(f"Cannot read {file}: {brief(error)}.") from error
         except (SafetensorError, OSError, RuntimeError, EOFError) as error:
-            raise CheckpointError(f"{file} is truncated or damaged; download it again.") from error
+            size = file.stat().st_size
+            raise CheckpointError(
+                f"{file} ({size} bytes) is truncated or damaged; download it again."
+            ) from error
 
     def _unpickle(self, file: Path) -> dict[str, Tensor]:
         if not zipfile.is_zipfile(file):  # saved before torch 1.6

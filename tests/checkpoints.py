@@ -104,6 +104,7 @@ FAMILIES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 44,
     },
+    "gemma4_unified": GEMMA4 | {"model_type": "gemma4_unified_text"},
     "mixtral": DENSE | {"num_local_experts": 5},
     "qwen3_moe": DENSE | EXPERTS | {"mlp_only_layers": [0]},
     "gpt_oss": DENSE

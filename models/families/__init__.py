@@ -19,6 +19,7 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma2": gemma.Gemma2,
     "gemma3_text": gemma.Gemma3,
     "gemma4_text": gemma.Gemma4,
+    "gemma4_unified_text": gemma.Gemma4,
     "mixtral": experts.Mixtral,
     "qwen3_moe": experts.Qwen3Moe,
     "gpt_oss": experts.GptOss,
@@ -34,6 +35,7 @@ FAMILIES: dict[str, type[Family]] = {
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",

@@ -46,15 +46,13 @@ class Family:
 
     layer_types: tuple[str, ...] = ("full_attention",)  # the kinds that it can have
     gated = True
-    centered = False  # LayerNorm with a bias, rather than RMSNorm
+    centered = False  # LayerNorm, and biases everywhere by default
     norm_offset = 0.0  # added to the stored weights of norms
 
     def __init__(self, config: Any, stored: Container[str]):
         """`stored` has the names of the checkpoint's tensors, for what a config does not tell."""
         self.config, self.stored = config, stored
         self.hidden: int = config.hidden_size
-        self.attention_bias: bool = self.option("attention_bias", self.centered)
-        self.mlp_bias: bool = self.option("mlp_bias", self.centered)
         self._rotaries: dict[str, Rotary] = {}
 
     def spec(self) -> ModelSpec:
@@ -101,9 +99,7 @@ class Family:
                 f"config.json has {heads} heads of size {size} for {kv_heads} key-value heads."
             )
         qkv = self.qkv(index, heads * size, kv_heads * size)
-        output = self.matrix(
-            self.at(index, self.names.attention_output), self.hidden, heads * size, self.attention_bias
-        )
+        output = self.module(index, self.names.attention_output, self.hidden, heads * size)
         return AttentionSpec(
             Projection((fuse(qkv),)),
             Projection((output,)),
@@ -121,7 +117,7 @@ class Family:
         return heads, self.option("num_key_value_heads", heads), self.option("head_dim", self.hidden // heads)
 
     def qkv(self, index: int, query_rows: int, kv_rows: int) -> list[MatrixSpec]:
-        return self.bands(index, self.names.qkv, (query_rows, kv_rows, kv_rows), self.attention_bias)
+        return self.bands(index, self.names.qkv, (query_rows, kv_rows, kv_rows))
 
     def layer_type(self, index: int) -> str:
         windowed = "sliding_attention" in self.layer_types and self.option("sliding_window", None)
@@ -141,8 +137,8 @@ class Family:
         return self._rotaries[kind]
 
     def mlp(self, index: int, size: int) -> MlpSpec:
-        up = self.bands(index, self.names.up, (size, size) if self.gated else (size,), self.mlp_bias)
-        down = self.matrix(self.at(index, self.names.down), self.hidden, size, self.mlp_bias)
+        up = self.bands(index, self.names.up, (size, size) if self.gated else (size,))
+        down = self.module(index, self.names.down, self.hidden, size)
         return MlpSpec(
             Projection((fuse(up),), replace(self.activation(), gated=self.gated)), Projection((down,))
         )
@@ -165,16 +161,19 @@ class Family:
         bias = Weight(f"{name}.bias", shape) if self.centered else None
         return NormSpec(weight, self.option(self.eps_key, 1e-5), bias, self.centered)
 
-    def bands(
-        self, index: int, names: tuple[str, ...], rows: tuple[int, ...], bias: bool
-    ) -> list[MatrixSpec]:
+    def bands(self, index: int, names: tuple[str, ...], rows: tuple[int, ...]) -> list[MatrixSpec]:
         """Matrices that read the residual, stored each under its name or all under one."""
         if len(names) == 1:
-            return self.matrix(self.at(index, names[0]), sum(rows), self.hidden, bias).split(*rows)
-        return [
-            self.matrix(self.at(index, name), count, self.hidden, bias)
-            for name, count in zip(names, rows, strict=True)
-        ]
+            return self.module(index, names[0], sum(rows), self.hidden).split(*rows)
+        return [self.module(index, name, count, self.hidden) for name, count in zip(names, rows, strict=True)]
+
+    def module(self, index: int, name: str, outputs: int, inputs: int) -> MatrixSpec:
+        return self.matrix(self.at(index, name), outputs, inputs, self.biased(name))
+
+    def biased(self, name: str) -> bool:
+        if name in (*self.names.qkv, self.names.attention_output):
+            return self.option("attention_bias", self.centered)
+        return self.option("mlp_bias", self.centered)
 
     def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> MatrixSpec:
         biases = (Weight(f"{name}.bias", (outputs,)),) if bias else ()

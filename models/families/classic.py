@@ -91,7 +91,6 @@ class Opt(Classic):
 
     def spec(self) -> ModelSpec:
         config = self.config
-        self.attention_bias = self.mlp_bias = config.enable_bias
         spec = super().spec()
         positions = self.table("embed_positions", FIRST_POSITION + spec.max_positions, self.hidden)
         used = positions.matrices[0].rows(lambda table: table[FIRST_POSITION:])
@@ -109,6 +108,9 @@ class Opt(Classic):
     def layer(self, index: int) -> LayerSpec:
         layer = super().layer(index)
         return layer if self.config.do_layer_norm_before else post_norm(layer)
+
+    def biased(self, name: str) -> bool:
+        return self.config.enable_bias
 
     def norm(self, name: str, size: int | None = None) -> NormSpec:
         norm = super().norm(name, size)

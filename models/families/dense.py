@@ -17,8 +17,8 @@ class Mistral(Family):
 class Qwen2(Family):
     layer_types = WINDOWED
 
-    def qkv(self, index: int, query_rows: int, kv_rows: int) -> list[MatrixSpec]:
-        return self.bands(index, self.names.qkv, (query_rows, kv_rows, kv_rows), bias=True)
+    def biased(self, name: str) -> bool:
+        return name in self.names.qkv
 
 
 class Qwen3(Family):
@@ -120,5 +120,5 @@ class GptNeoX(Family):
         return LayerSpec((Block(Parallel(*layer.blocks)),)) if self.config.use_parallel_residual else layer
 
     def qkv(self, index: int, query_rows: int, kv_rows: int) -> list[MatrixSpec]:
-        (by_head,) = self.bands(index, self.names.qkv, (3 * query_rows,), self.attention_bias)
+        (by_head,) = self.bands(index, self.names.qkv, (3 * query_rows,))
         return by_head.unweave(3, query_rows // self.config.num_attention_heads)

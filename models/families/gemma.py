@@ -63,7 +63,7 @@ class Gemma4(Gemma):
     norm_offset = 0.0
 
     def spec(self) -> ModelSpec:
-        spec, size = super().spec(), self.config.hidden_size_per_layer_input
+        spec, size = super().spec(), self.option("hidden_size_per_layer_input", 0)
         if not size:
             return spec
         self.require("vocab_size_per_layer_input", spec.vocab_size)
@@ -84,10 +84,10 @@ class Gemma4(Gemma):
 
     def layer(self, index: int) -> LayerSpec:
         blocks = list(super().layer(index).blocks)
-        if self.config.enable_moe_block:
+        if self.option("enable_moe_block", False):
             mlp = replace(blocks[1], norm_after=self.norm(self.at(index, "post_feedforward_layernorm_1")))
             blocks[1] = Block(Parallel(mlp, self.experts(index)), norm_after=blocks[1].norm_after)
-        if size := self.config.hidden_size_per_layer_input:
+        if size := self.option("hidden_size_per_layer_input", 0):
             layer_input = LayerInputSpec(
                 self.linear(self.at(index, "per_layer_input_gate"), size, self.hidden),
                 self.linear(self.at(index, "per_layer_projection"), self.hidden, size),

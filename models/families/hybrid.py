@@ -37,7 +37,7 @@ class Qwen35(Family):
         channels = (keys, keys, values)
 
         def projection(name: str, *rows: int) -> list[MatrixSpec]:
-            return self.bands(index, (f"linear_attn.in_proj_{name}",), rows, bias=False)
+            return self.bands(index, (f"linear_attn.in_proj_{name}",), rows)
 
         bands = [
             *projection("z", values),

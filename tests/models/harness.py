@@ -1,12 +1,19 @@
-"""Runs one sequence through a decoder, without the engine."""
+"""Runs one sequence through a decoder without the engine, and edits checkpoints."""
 
+import json
+import re
+from contextlib import contextmanager
+
+import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tailrace.kernels.interface import PAGE_SIZE, Batch
 from tailrace.kernels.reference import ReferenceKernels
 from tailrace.models.checkpoint import Checkpoint
+from tailrace.models.errors import CheckpointError
 from tailrace.models.loader import load_decoder
-from tests.checkpoints import VOCAB_SIZE
+from tests.checkpoints import VOCAB_SIZE, reference_logprobs
 
 TOKENS = torch.randint(3, VOCAB_SIZE, (70,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -33,3 +40,31 @@ def logprobs(decoder, tokens=TOKENS):
     )
     hidden = decoder.forward(batch, decoder.new_caches([pages] * groups))
     return decoder.logits(hidden, positions).log_softmax(1)
+
+
+def assert_matches(folder, reference_folder=None):
+    expected = reference_logprobs(reference_folder or folder, TOKENS)
+    torch.testing.assert_close(logprobs(load(folder)), expected, atol=1e-4, rtol=0)
+
+
+@contextmanager
+def editing_weights(folder):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    yield tensors
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
+
+
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in config.items() if key not in drop}
+    (folder / "config.json").write_text(json.dumps(kept | changes))
+    return folder
+
+
+@contextmanager
+def refused(cause):
+    with pytest.raises(CheckpointError, match=re.escape(cause)) as caught:
+        yield
+    message = str(caught.value)
+    assert message.endswith(".") and ". " not in message and "\n" not in message
