@@ -1,0 +1,55 @@
+"""The front end's side of the engine process. Imports no torch."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from threading import Thread
+
+from tailrace.server.engine.child import Assignment, Child
+from tailrace.server.messages import Abort, EngineConfig, Progress, Ready, Request, Update
+
+Outbox = SimpleQueue[list[Request] | Abort | None]
+
+
+def deliver(outbox: Outbox, connection: Connection) -> None:
+    """The engine reads only between steps, so a large message would block its sender."""
+    with suppress(OSError):  # `receive` reports the engine's death
+        while (message := outbox.get()) is not None:
+            connection.send(message)
+
+
+class EngineHandle:
+    def __init__(self, config: EngineConfig):
+        """Returns at once, while the engine loads."""
+        self._child = Child(Assignment(config))
+        self._outbox = Outbox()
+        self._sender = Thread(target=deliver, args=(self._outbox, self._child.connection), daemon=True)
+        self._sender.start()
+
+    @property
+    def pid(self) -> int:
+        return self._child.process.pid
+
+    def fileno(self) -> int:
+        """Readable whenever `receive` would not wait."""
+        return self._child.connection.fileno()
+
+    def wait_ready(self, on_progress: Callable[[Progress], object] | None = None) -> Ready:
+        while isinstance(message := self._child.receive(), Progress):
+            if on_progress:
+                on_progress(message)
+        return message
+
+    def send(self, message: list[Request] | Abort) -> None:
+        self._outbox.put(message)
+
+    def receive(self) -> Update:
+        """Waits for the next step. Raises EngineError once the engine is dead."""
+        return self._child.receive()
+
+    def close(self) -> None:
+        self._child.stop()
+        self._outbox.put(None)
+        self._sender.join()
+        self._child.connection.close()

@@ -1,0 +1,116 @@
+"""The main program of the engine's process, and of each further rank."""
+
+import gc
+import os
+import select
+import signal
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from threading import Lock, Thread
+from typing import NoReturn
+from uuid import uuid4
+
+from tailrace.models.errors import CheckpointError
+from tailrace.server.engine.child import Assignment, Child
+from tailrace.server.messages import Abort, EngineError
+
+SWITCH_SECONDS = 0.0005  # how long a background thread may keep the step loop from the interpreter
+
+
+class Parent:
+    def __init__(self, connection: Connection):
+        self.connection = connection
+        self.lock = Lock()
+        self.poller = select.poll()
+        self.poller.register(connection, select.POLLIN)
+
+    def send(self, message: object) -> None:
+        with self.lock:
+            self.connection.send(message)
+
+    def fail(self, message: str) -> NoReturn:
+        with suppress(OSError):
+            self.send(EngineError(message))
+        os._exit(1)
+
+
+def exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def exit_with_rank(rank: Child, parent: Parent) -> None:
+    """A rank never speaks but to fail, and the others would wait for it forever."""
+    try:
+        rank.receive()
+    except EngineError as error:
+        parent.fail(str(error))
+
+
+def lead(assignment: Assignment, parent: Parent) -> None:
+    rendezvous = os.path.join(tempfile.gettempdir(), f"tailrace-{uuid4()}")
+    assignment = assignment._replace(rendezvous=rendezvous)
+    others = [Child(assignment._replace(rank=n)) for n in range(1, assignment.config.tensor_parallel_size)]
+    for rank in others:
+        Thread(target=exit_with_rank, args=(rank, parent), daemon=True).start()
+
+    # Imported late, so that the ranks import together and a dying parent is noticed meanwhile.
+    from tailrace.server.engine.core import Engine
+    from tailrace.server.engine.ranks import Ranks
+
+    ranks = Ranks(assignment, [rank.connection for rank in others])
+    engine = Engine(assignment.config, parent.send, ranks=ranks)
+    gc.freeze()
+    gc.enable()
+    parent.send(engine.ready)
+    while True:
+        if not engine.busy:
+            parent.poller.poll()
+        while parent.poller.poll(0):
+            message = parent.connection.recv()
+            if isinstance(message, Abort):
+                engine.abort(message.ids)
+            else:
+                for request in message:
+                    engine.add(request)
+        parent.send(engine.step())
+
+
+def follow(assignment: Assignment, parent: Parent) -> None:
+    from tailrace.server.engine.ranks import Ranks
+    from tailrace.server.engine.startup import Startup
+
+    ranks = Ranks(assignment, [parent.connection])
+    model = Startup(assignment.config, ranks).model
+    gc.freeze()
+    gc.enable()
+    while True:
+        ranks.follow(model.inputs)
+        model.forward()
+
+
+def main() -> None:
+    # Ctrl-C and service managers signal the whole group, but the front end decides when to stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    Thread(target=exit_with_parent, daemon=True).start()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.disable()  # imports make many objects and no garbage
+    parent = Parent(Connection(int(sys.argv[1])))
+    try:
+        assignment = parent.connection.recv()
+        (follow if assignment.rank else lead)(assignment, parent)
+    except (EngineError, CheckpointError) as error:
+        parent.fail(str(error))
+    except (EOFError, ConnectionError):
+        parent.fail("The engine lost one of its processes.")
+    except Exception as error:
+        traceback.print_exc()
+        parent.fail(f"The engine failed with {error!r}.")
+
+
+if __name__ == "__main__":
+    main()

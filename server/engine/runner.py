@@ -1,0 +1,119 @@
+"""Launches a step's chunks on the model, and reads the results once they are there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from tailrace.kernels.interface import Scores
+from tailrace.server.engine.generation import Generation
+from tailrace.server.engine.inputs import Span
+from tailrace.server.engine.model import Model
+from tailrace.server.engine.ranks import Ranks
+from tailrace.server.engine.sampler import Pick, Sampler
+from tailrace.server.engine.transfer import download, fence, upload
+from tailrace.server.messages import Logprobs
+from tailrace.server.scheduler.sequence import Chunk
+
+
+@dataclass(slots=True)
+class Flight:
+    """A launched step. Its tensors are on the host, and hold their values once `wait` returns."""
+
+    chunks: list[Chunk[Generation]]
+    wait: Callable[[], None]
+    tokens: Tensor | None  # one per sampling chunk and per draft, in the order of the chunks
+    scores: Scores | None
+    prompt_scores: list[tuple[Generation, Scores]]
+
+
+class ScoreReader:
+    def __init__(self, scores: Scores):
+        self.chosen, self.ids, self.values = (tensor.tolist() for tensor in scores)
+
+    def read(self, rows: range, top: int) -> tuple[Logprobs, ...]:
+        return tuple(
+            Logprobs(self.chosen[row], tuple(zip(self.ids[row][:top], self.values[row], strict=False)))
+            for row in rows
+        )
+
+
+class Runner:
+    def __init__(self, model: Model, sampler: Sampler, shared_group: int, ranks: Ranks):
+        self.model, self.sampler, self.ranks = model, sampler, ranks
+        self.device = model.kernels.device
+        self.shared_group = shared_group
+        self.sampled: Tensor  # the last step's tokens, on the device
+
+    def launch(self, chunks: list[Chunk[Generation]]) -> Flight:
+        chunks.sort(key=self._leading_pages)
+        spans, picks, rows, carried, scoring = [], [], [], [], []
+        row = 0
+        for chunk in chunks:
+            generation, drafts = chunk.sequence, chunk.drafts
+            tokens = generation.tokens[chunk.start : chunk.end]
+            if chunk.scored:
+                scoring.append((chunk, row))
+            row += chunk.end - chunk.start
+            if chunk.end > len(generation.tokens):
+                carried.append((row - 1, generation.sampled_row))
+                tokens.append(0)
+            spans.append(Span(tokens + drafts, chunk.start, generation.rotary_offset, generation.table))
+            if chunk.samples:
+                generation.sampled_row = len(picks)
+                for count in range(len(drafts) + 1):
+                    rows.append(row - 1 + count)
+                    picks.append(Pick(generation, chunk.end + count, drafts[:count]))
+            row += len(drafts)
+
+        inputs = self.model.inputs
+        inputs.fill(spans)
+        if carried:
+            targets, sources = upload(np.array(carried).T, self.device)
+            inputs.tokens[targets] = self.sampled[sources]
+        self.ranks.announce(spans, inputs.tokens if carried else None)
+        self.model.forward()
+
+        prompt_scores = [scores for chunk, row in scoring for scores in self._score_prompt(chunk, row)]
+        tokens_on_host = scores = None
+        if picks:
+            logits = self.model.logits(rows)
+            self.sampled = self.sampler.sample(logits, picks)
+            tokens_on_host = download(self.sampled)
+            if tops := [top for chunk in chunks if (top := chunk.sequence.request.logprobs) is not None]:
+                scores = self._score(logits, self.sampled, max(tops))
+        return Flight(chunks, fence(self.device), tokens_on_host, scores, prompt_scores)
+
+    def draft(self, model: Model, depths: list[tuple[Chunk[Generation], int]]) -> None:
+        """Lets a copy of the model sample ahead. Verification overwrites all that it caches."""
+        depths.sort(key=lambda entry: self._leading_pages(entry[0]))
+        while chunks := [chunk for chunk, depth in depths if len(chunk.drafts) < depth]:
+            spans, picks = [], []
+            for chunk in chunks:
+                generation, position = chunk.sequence, chunk.end + len(chunk.drafts)
+                last = (chunk.drafts or generation.tokens)[-1:]
+                spans.append(Span(last, position - 1, generation.rotary_offset, generation.table))
+                picks.append(Pick(generation, position, chunk.drafts))
+            model.inputs.fill(spans)
+            model.forward()
+            tokens = self.sampler.sample(model.logits(range(len(chunks))), picks).tolist()
+            for chunk, token in zip(chunks, tokens, strict=True):
+                chunk.drafts.append(token)
+
+    def _leading_pages(self, chunk: Chunk[Generation]) -> bytes:
+        """Sorting by this makes neighbours of sequences that share pages."""
+        return chunk.sequence.table[self.shared_group, : chunk.sequence.reserved].tobytes()
+
+    def _score_prompt(self, chunk: Chunk[Generation], first_row: int) -> list[tuple[Generation, Scores]]:
+        generation, results = chunk.sequence, []
+        for start in chunk.scored[:: self.model.logit_rows]:
+            end = min(start + self.model.logit_rows, chunk.scored.stop)
+            logits = self.model.logits(range(first_row + start - chunk.start, first_row + end - chunk.start))
+            targets = upload(np.array(generation.tokens[start + 1 : end + 1], np.int32), self.device)
+            results.append((generation, self._score(logits, targets, generation.request.logprobs or 0)))
+        return results
+
+    def _score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
+        top = min(max(top, 1), logits.shape[1])
+        return Scores(*map(download, self.model.kernels.score(logits, tokens, top)))

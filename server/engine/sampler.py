@@ -1,0 +1,83 @@
+"""Turns rows of logits into tokens, each row by its own request's rules."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import Kernels, SamplingBatch
+from tailrace.server.engine.generation import Generation
+from tailrace.server.engine.penalties import TOKEN
+from tailrace.server.engine.transfer import Mirror, upload
+
+SETTINGS = 5
+
+
+class Pick(NamedTuple):
+    """A row of logits: it yields the token at `position`, after the known tokens and then the drafts."""
+
+    generation: Generation
+    position: int
+    drafts: list[int]
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, vocab_size: int, rows: int, staged: bool):
+        self.kernels = kernels
+        # Two lines of 64-bit keys, then one line per setting.
+        self.fields = Mirror((2 + SETTINGS, rows), kernels.device, staged)
+        self.keys = self.fields.array[:2].reshape(-1).view(np.uint64)
+        self.masks = Mirror((rows, -(-vocab_size // 32)), kernels.device, staged)
+        self.batch = cache(self._batch)
+
+    def sample(self, logits: Tensor, picks: list[Pick]) -> Tensor:
+        """Leaves the logits as they were, so that logprobs are the model's own."""
+        rows = len(picks)
+        settings = b"".join([pick.generation.settings for pick in picks])
+        self.fields.array[2:, :rows] = np.frombuffer(settings, np.int32).reshape(rows, SETTINGS).T
+        self.keys[:rows] = [generation.noise_key(position) for generation, position, _ in picks]
+        self.fields.push()
+        batch = self.batch(rows, self._constrain(picks))
+        with self._penalized(logits, picks):
+            return self.kernels.sample(logits, batch)
+
+    def _batch(self, rows: int, constrained: bool) -> SamplingBatch:
+        keys = self.fields.tensor[:2].view(-1).view(torch.int64)[:rows]
+        temperature, top_k, top_p, min_p, limits = self.fields.tensor[2:, :rows]
+        temperature, top_p, min_p = (field.view(torch.float32) for field in (temperature, top_p, min_p))
+        allowed = self.masks.tensor[:rows] if constrained else None
+        return SamplingBatch(temperature, top_k, top_p, min_p, keys, limits, allowed)
+
+    def _constrain(self, picks: list[Pick]) -> bool:
+        if not any(pick.generation.grammar for pick in picks):
+            return False
+        for mask, (generation, _, drafts) in zip(self.masks.array, picks, strict=False):
+            if generation.grammar:
+                generation.grammar.fill(mask, drafts)
+            else:
+                mask[:] = -1
+        self.masks.push(np.s_[: len(picks)])
+        return True
+
+    @contextmanager
+    def _penalized(self, logits: Tensor, picks: list[Pick]) -> Iterator[None]:
+        edits = {
+            row: generation.penalties.edits(generation.tokens, drafts, position)
+            for row, (generation, position, drafts) in enumerate(picks)
+            if generation.penalties
+        }
+        if not edits:
+            yield
+            return
+        table = np.concatenate(list(edits.values()))
+        owners = np.repeat(list(edits), [len(edit) for edit in edits.values()])
+        rows, tokens = upload(np.stack([owners, table[:, TOKEN].astype(np.int64)]), logits.device)
+        _, divisors, offsets = upload(table.T, logits.device)
+        raw = logits[rows, tokens]
+        logits[rows, tokens] = torch.where(raw > 0, raw / divisors, raw * divisors) + offsets
+        yield
+        logits[rows, tokens] = raw

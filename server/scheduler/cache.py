@@ -1,0 +1,143 @@
+"""Page tables and the prefix cache, over one pool per cache group."""
+
+from array import array
+from hashlib import sha256
+
+import numpy as np
+
+from tailrace.server.scheduler.layout import Layout
+from tailrace.server.scheduler.pool import PagePool
+from tailrace.server.scheduler.sequence import NO_PAGES, Sequence
+
+
+class PagedCache:
+    def __init__(self, layout: Layout, prefix_caching: bool):
+        self.groups = layout.groups
+        self.pools = [PagePool(size) for size in layout.pages]
+        self.page_size = layout.groups[0].page_size
+        self.step_tokens = layout.step_tokens
+        self.prefix_caching = prefix_caching
+        self.sliding = [index for index, group in enumerate(self.groups) if group.slides]
+        self.recurrent = [index for index, group in enumerate(self.groups) if group.recurrent]
+        self.attending = [index for index, group in enumerate(self.groups) if not group.recurrent]
+
+    @property
+    def usage(self) -> float:
+        return max(len(pool.holders) / pool.size for pool in self.pools)
+
+    def match(self, sequence: Sequence) -> int:
+        """How many leading pages of tokens every group can supply. The last token is always computed."""
+        if not self.prefix_caching or sequence.unscored:
+            return 0
+        pages = (len(sequence.tokens) - 1) // self.page_size
+        hashes = self._hashes(sequence, pages)
+        for group, pool in zip(self.groups, self.pools, strict=True):
+            if not group.slides:
+                pages = next((index for index in range(pages) if hashes[index] not in pool.by_hash), pages)
+        sequence.fork = pages * self.page_size
+        while not all(
+            hashes[index] in self.pools[group].by_hash
+            for group in self.sliding
+            for index in reversed(range(self.groups[group].first_page(pages * self.page_size), pages))
+        ):
+            pages -= 1
+        return pages
+
+    def admit(self, sequence: Sequence, hit: int, running: int, owed_tokens: int) -> bool:
+        """Takes the matched pages, if the pools can also see the sequence through its known tokens.
+
+        It would soon be preempted unless others can finish their prompts, and each take one more page.
+        """
+        sequence.table = np.zeros((len(self.groups), -(-sequence.limit // self.page_size)), np.int32)
+        sequence.computed = hit * self.page_size
+        sequence.reserved = sequence.published = hit
+        sequence.kept_from = [group.first_page(sequence.computed) for group in self.groups]
+        length, fits = sequence.computed + sequence.gap, True
+        for group, pool, row, first in zip(
+            self.groups, self.pools, sequence.table, sequence.kept_from, strict=True
+        ):
+            row[first:hit] = [pool.share(page_hash) for page_hash in sequence.hashes[first:hit]]
+            headroom = running + (0 if group.slides else owed_tokens // self.page_size)
+            fits &= pool.available >= group.peak_pages(length, self.step_tokens) - (hit - first) + headroom
+        if not fits:
+            self.release(sequence)
+        return fits
+
+    def cut(self, sequence: Sequence, end: int) -> int:
+        """Ends a chunk on a page boundary where that leaves a recurrent state worth resuming from."""
+        if not (self.recurrent and self.prefix_caching):
+            return end
+        boundary = min(end, len(sequence.tokens) - 1) // self.page_size * self.page_size
+        return min(stop for stop in (sequence.fork, boundary, end) if stop > sequence.computed)
+
+    def reserve(self, sequence: Sequence, end: int) -> bool:
+        """Provides the pages for a step up to `end`, or takes none."""
+        pages = -(-end // self.page_size)
+        if pages <= sequence.reserved:
+            return True
+        firsts = [pages - 1 if group.recurrent else sequence.reserved for group in self.groups]
+        if any(pool.available < pages - first for pool, first in zip(self.pools, firsts, strict=True)):
+            return False
+        for pool, row, first in zip(self.pools, sequence.table, firsts, strict=True):
+            row[first:pages] = [pool.allocate() for _ in range(first, pages)]
+        sequence.reserved = pages
+        return True
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offers full attention pages. They may be shared within the step that fills them."""
+        full = min(sequence.computed, len(sequence.tokens)) // self.page_size
+        if full > sequence.published and self.prefix_caching:
+            hashes = self._hashes(sequence, full)
+            for group in self.attending:
+                for index in range(sequence.published, full):
+                    self.pools[group].publish(int(sequence.table[group, index]), hashes[index])
+            sequence.published = full
+
+    def settle(self, sequence: Sequence) -> None:
+        """Between two chunks: offers what the first one left, and gives back what the second won't read."""
+        if not self.sliding:
+            return
+        self.publish(sequence)
+        self._snapshot(sequence)
+        for group in self.sliding:
+            self._give_back(sequence, group, self.groups[group].first_page(sequence.computed))
+
+    def release(self, sequence: Sequence) -> None:
+        self.publish(sequence)
+        self._snapshot(sequence)
+        for group in range(len(self.groups)):
+            self._give_back(sequence, group, sequence.reserved)
+        sequence.table, sequence.computed = NO_PAGES, 0
+
+    def _snapshot(self, sequence: Sequence) -> None:
+        """Offers the recurrent state at a page boundary. Only later steps may read it."""
+        pages, rest = divmod(sequence.computed, self.page_size)
+        if rest or not self.prefix_caching or not 0 < sequence.computed <= len(sequence.tokens):
+            return
+        for group in self.recurrent:
+            hashes = self._hashes(sequence, pages)
+            self.pools[group].publish(int(sequence.table[group, pages - 1]), hashes[pages - 1])
+            if sequence.computed - self.page_size > len(sequence.request.prompt):
+                self.pools[group].forget(hashes[pages - 2])  # a reply keeps only its latest snapshot
+
+    def _give_back(self, sequence: Sequence, group: int, stop: int) -> None:
+        if stop > sequence.kept_from[group]:
+            pages = sequence.table[group, sequence.kept_from[group] : stop]
+            # The last first: a prefix is useless without its beginning, which is thus evicted last.
+            for page in filter(None, reversed(pages.tolist())):
+                self.pools[group].release(page)
+            pages[:] = 0
+            sequence.kept_from[group] = stop
+
+    def _hashes(self, sequence: Sequence, pages: int) -> list[bytes]:
+        """A page's hash covers the salt, the rotary table and every token up to the page's end."""
+        hashes = sequence.hashes
+        for index in range(len(hashes), pages):
+            if hashes:
+                previous = hashes[-1]
+            else:
+                previous = sha256(b"%d:%b" % (sequence.rotary_offset, sequence.request.cache_salt)).digest()
+            tokens = array("i", sequence.tokens[index * self.page_size : (index + 1) * self.page_size])
+            # The tag keeps a salt from spelling out a page and standing in for it.
+            hashes.append(sha256(b"page%b%b" % (previous, tokens.tobytes())).digest())
+        return hashes
