@@ -1,0 +1,1 @@
+"""The wire protocols, and the service that they share."""

@@ -1,0 +1,129 @@
+"""The ASGI application: every route, in one place."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import FileResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+
+from tailrace.server.api.anthropic import MessagesBody
+from tailrace.server.api.chat import ChatBody
+from tailrace.server.api.completions import CompletionBody
+from tailrace.server.api.delivery import Delivery
+from tailrace.server.api.errors import error_response
+from tailrace.server.api.guard import Guard
+from tailrace.server.api.parsing import read
+from tailrace.server.api.responses_request import ResponsesBody
+from tailrace.server.api.service import Service
+from tailrace.server.api.tokens import CountTokensBody, DetokenizeBody, TokenizeBody, tokenizer_info
+from tailrace.server.api.wire import Body
+from tailrace.server.text.request import Json, RequestError
+
+PLAYGROUND = Path(__file__).with_name("playground")
+SCHEMAS = "#/components/schemas/{model}"
+GENERATING: dict[str, type[Body]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+TOKENIZING: dict[str, type[BaseModel]] = {
+    "/v1/messages/count_tokens": CountTokensBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+
+
+class App(FastAPI):
+    """Bodies are read by `parsing.read`, off the event loop, so their schemas are declared by hand."""
+
+    def post_json(
+        self, path: str, model: type[BaseModel], route: Callable[[Any, int], Awaitable[Response]]
+    ) -> None:
+        async def endpoint(request: Request) -> Response:
+            return await route(await read(request, model), request.scope["tenant"])
+
+        content = {"application/json": {"schema": {"$ref": SCHEMAS.format(model=model.__name__)}}}
+        body = {"requestBody": {"required": True, "content": content}}
+        self.add_api_route(path, endpoint, methods=["POST"], name=model.__name__, openapi_extra=body)
+
+    def openapi(self) -> Json:
+        models = [*GENERATING.values(), *TOKENIZING.values()]
+        _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=SCHEMAS)
+        document = super().openapi()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return document
+
+
+def create_app(
+    service: Service, api_keys: Sequence[str] = (), allowed_origins: Sequence[str] = ()
+) -> FastAPI:
+    app = App(title="tailrace", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
+    created = int(time.time())
+
+    def served_name(name: str | None) -> str:
+        if name and name not in service.names:
+            message = f"model: this server has {service.names[0]!r}, not {name[:200]!r}."
+            raise RequestError(message, "model", status=404, code="model_not_found")
+        return name or service.names[0]
+
+    async def generate(body: Body, tenant: int) -> Response:
+        name = served_name(body.model)
+        return Delivery(service, body.reply(await service.prepare(body.generation(), tenant), name))
+
+    async def tokenize(body: TokenizeBody | DetokenizeBody | CountTokensBody, tenant: int) -> Response:
+        return Response(to_json(await service.offload(body.answer, tenant)), media_type="application/json")
+
+    for routes, route in ((GENERATING, generate), (TOKENIZING, tokenize)):
+        for path, model in routes.items():
+            app.post_json(path, model, route)
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [await one_model(name) for name in service.names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Json:
+        card = {"id": served_name(name), "object": "model", "created": created, "owned_by": "tailrace"}
+        return card | {"max_model_len": service.frontend.ready.max_model_len}
+
+    @app.get("/tokenizer_info")
+    async def describe_tokenizer() -> Json:
+        return tokenizer_info(service.frontend)
+
+    @app.get("/health")
+    async def health() -> Json:
+        service.check_health()
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def playground(request: Request) -> Response:
+        return FileResponse(files[request.scope["route"].path])
+
+    files = {"/": PLAYGROUND / "index.html"} | {f"/{file.name}": file for file in PLAYGROUND.glob("*.*")}
+    for path in files:
+        app.add_api_route(path, playground, include_in_schema=False)
+
+    @app.exception_handler(HTTPException)
+    async def routing_error(request: Request, error: HTTPException) -> Response:
+        response = error_response(RequestError(error.detail, status=error.status_code), request.scope["path"])
+        response.headers.update(error.headers or {})
+        return response
+
+    app.add_middleware(Guard, api_keys=api_keys, public={"/health", "/metrics", *files})
+    if allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    return app

@@ -1,0 +1,88 @@
+"""What every request passes through first: an id, the key, the size of its body, and a line in the log."""
+
+import hmac
+import logging
+import re
+import secrets
+import time
+from collections.abc import Collection, Sequence
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tailrace.server.api.errors import error_response
+from tailrace.server.text import limits
+from tailrace.server.text.request import RequestError
+
+PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+log = logging.getLogger("tailrace.access")
+
+
+class Guard:
+    """Pure ASGI, so that a disconnect reaches the route. Any path that is not public needs a key."""
+
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str], public: Collection[str]):
+        self._app, self._public = app, public
+        self._keys = [key.encode() for key in api_keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers, started = Headers(scope=scope), time.monotonic()
+        given_id = headers.get("x-request-id", "")
+        request_id = given_id if PLAIN_ID.fullmatch(given_id) else f"req_{secrets.token_hex(12)}"
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        status = 500
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                ids = [(name, request_id.encode()) for name in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message["headers"], *ids]
+            await send(message)
+
+        try:
+            scope["tenant"] = 0 if path in self._public else self._tenant(headers)
+            waiting = [{"type": "http.request", "body": await read_body(Request(scope, receive))}]
+
+            async def replay() -> Message:
+                return waiting.pop() if waiting else await receive()
+
+            await self._app(scope, replay, send_with_id)
+        except RequestError as error:
+            await error_response(error, path)(scope, receive, send_with_id)
+        except ClientDisconnect:
+            status = 499
+        finally:
+            if path not in self._public:
+                # The route, not the path, which is the client's own text.
+                route = getattr(scope.get("route"), "path", "-")
+                seconds = round(time.monotonic() - started, 3)
+                facts = {"request_id": request_id, "route": route, "status": status, "seconds": seconds}
+                log.info("%s %s %d %.3f s", request_id, route, status, seconds, extra={"facts": facts})
+
+    def _tenant(self, headers: Headers) -> int:
+        """The number of the request's key."""
+        if not self._keys:
+            return 0
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offers = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        for tenant, key in enumerate(self._keys):
+            if any(hmac.compare_digest(offer.encode("latin-1"), key) for offer in offers):
+                return tenant
+        raise RequestError("The API key is missing or wrong.", status=401, code="invalid_api_key")
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = RequestError(f"The body is larger than the limit of {limits.BODY_BYTES} bytes.", status=413)
+    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limits.BODY_BYTES:
+            raise too_large
+    return bytes(body)

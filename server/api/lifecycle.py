@@ -1,0 +1,93 @@
+"""Listens from before the engine is warm until the last request has drained, or either process fails."""
+
+import asyncio
+import gc
+import logging
+import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from tailrace.server.api.service import Service
+from tailrace.server.messages import EngineError, Progress
+
+KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers reuse an idle connection
+log = logging.getLogger("tailrace")
+Display = AbstractContextManager[Callable[[Progress], object]]
+
+
+class Server(uvicorn.Server):
+    def __init__(
+        self,
+        app: ASGIApp,
+        service: Service,
+        display: Display,
+        drain_seconds: int,
+        certificate: Path | None = None,
+        private_key: Path | None = None,
+    ):
+        config = uvicorn.Config(
+            app,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            # Open requests get their error at the deadline. A client that does not read it is then cut off.
+            timeout_graceful_shutdown=drain_seconds + 1,
+            ssl_certfile=certificate,
+            ssl_keyfile=private_key,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise EngineError(f"Cannot use the certificate {certificate} and its key: {error}") from error
+        super().__init__(config)
+        self._service, self._display, self._drain_seconds = service, display, drain_seconds
+        self._failure: str | None = None
+
+    def run_on(self, listener: socket.socket) -> None:
+        """Raises EngineError if the engine could not start, or has died."""
+        host, port = listener.getsockname()[:2]
+        self._url = (
+            f"{'https' if self.config.ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        )
+        self.run([listener])
+        if self._failure:
+            raise EngineError(self._failure)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._loading = asyncio.create_task(self._load())
+
+    async def _load(self) -> None:
+        try:
+            with self._display as on_progress:
+                await self._service.start(on_progress)
+        except EngineError as error:
+            self._service.close(str(error))
+            return
+        except Exception as error:
+            log.exception("Start-up failed")
+            self._service.close(f"Start-up failed: {error}")
+            return
+        gc.freeze()  # a full collection would otherwise walk all that was imported, and stall every stream
+        ready = self._service.frontend.ready
+        name = self._service.names[0]
+        log.info("Serving %s at %s (%s, context %d)", name, self._url, ready.description, ready.max_model_len)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._service.closed:
+            self._failure = self._service.closed
+            self.config.timeout_graceful_shutdown = 1
+        return await super().on_tick(counter) or self._failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        reason = "The server is shutting down."
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.close, reason)
+        await super().shutdown(sockets)
+        self._service.close(reason)
+        self._service.engine.close()  # which also ends the wait for it, if it is still loading

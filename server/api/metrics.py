@@ -1,0 +1,97 @@
+"""Prometheus metrics under vLLM's names, which dashboards and routers already read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from tailrace.server.messages import Ready, Stats
+
+SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
+TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+FROM_STATS = (
+    (GaugeMetricFamily, "num_requests_running", "running", "Sequences in the batch."),
+    (GaugeMetricFamily, "num_requests_waiting", "waiting", "Sequences in the queue."),
+    (GaugeMetricFamily, "kv_cache_usage_perc", "cache_usage", "Share of the cache in use, from 0 to 1."),
+    (CounterMetricFamily, "num_preemptions", "preemptions", "Sequences put back into the queue."),
+    (CounterMetricFamily, "prefix_cache_queries", "prefix_queries", "Tokens looked up in the prefix cache."),
+    (CounterMetricFamily, "prefix_cache_hits", "prefix_hits", "Tokens found in the prefix cache."),
+    (CounterMetricFamily, "spec_decode_num_draft_tokens", "drafted", "Tokens drafted."),
+    (CounterMetricFamily, "spec_decode_num_accepted_tokens", "accepted", "Drafted tokens that were right."),
+)
+
+
+@dataclass(slots=True)
+class Timing:
+    """When one sequence arrived, and when it got its first and its latest tokens."""
+
+    arrived: float
+    first: float = 0.0
+    latest: float = 0.0
+
+
+class Metrics:
+    def __init__(self, model: str):
+        self.registry = CollectorRegistry()
+        self.stats = Stats()
+        self.ready: Ready | None = None
+        self._model = model
+
+        def metric(kind: Any, name: str, text: str, **more: Any) -> Any:
+            return kind(f"vllm:{name}", text, ["model_name"], registry=self.registry, **more).labels(model)
+
+        def seconds(name: str, text: str) -> Histogram:
+            return metric(Histogram, f"{name}_seconds", text, buckets=SECONDS)
+
+        self.generated: Counter = metric(Counter, "generation_tokens", "Tokens generated.")
+        self._prompted = metric(Counter, "prompt_tokens", "Prompt tokens processed or found in the cache.")
+        self._finished = Counter(
+            "vllm:request_success",
+            "Sequences finished.",
+            ["model_name", "finished_reason"],
+            registry=self.registry,
+        )
+        self._first_token = seconds("time_to_first_token", "From arrival to the first token.")
+        self._between = seconds("inter_token_latency", "Between the steps that bring a sequence tokens.")
+        self._whole = seconds("e2e_request_latency", "From arrival to the last token.")
+        self._queue = seconds("request_queue_time", "In the queue.")
+        self._prefill = seconds("request_prefill_time", "From leaving the queue to the first token.")
+        self._decode = seconds("request_decode_time", "From the first token to the last.")
+        self._prompt_length = metric(Histogram, "request_prompt_tokens", "Prompt lengths.", buckets=TOKENS)
+        self._output_length = metric(
+            Histogram, "request_generation_tokens", "Output lengths.", buckets=TOKENS
+        )
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def advance(self, timing: Timing, now: float, prompt_tokens: int, queue_seconds: float) -> None:
+        if timing.first:
+            self._between.observe(now - timing.latest)
+        else:
+            timing.first = now
+            self._prompted.inc(prompt_tokens)
+            self._first_token.observe(now - timing.arrived)
+            self._queue.observe(queue_seconds)
+            self._prefill.observe(max(now - timing.arrived - queue_seconds, 0))
+        timing.latest = now
+
+    def finish(self, timing: Timing, reason: str, prompt_tokens: int, output_tokens: int) -> None:
+        self._finished.labels(self._model, "length" if reason == "length" else "stop").inc()
+        self._whole.observe(timing.latest - timing.arrived)
+        self._decode.observe(timing.latest - timing.first)
+        self._prompt_length.observe(prompt_tokens)
+        self._output_length.observe(output_tokens)
+
+    def collect(self) -> Iterator[Metric]:
+        """The engine's figures are read when scraped, so they cost nothing per step."""
+        for kind, name, field, text in FROM_STATS:
+            family = kind(f"vllm:{name}", text, labels=["model_name"])
+            family.add_metric([self._model], getattr(self.stats, field))
+            yield family
+        if self.ready:
+            labels = ["model_name", "block_size", "num_gpu_blocks"]
+            info = GaugeMetricFamily("vllm:cache_config_info", "The cache's pages.", labels=labels)
+            info.add_metric([self._model, str(self.ready.page_size), str(self.ready.cache_pages)], 1)
+            yield info

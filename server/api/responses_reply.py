@@ -1,0 +1,129 @@
+"""The reply of OpenAI's /v1/responses."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tailrace.server.api.errors import openai_error
+from tailrace.server.api.wire import BlocksReply, named_frame
+from tailrace.server.text.answer import Block
+from tailrace.server.text.frontend import Job
+from tailrace.server.text.history import read_arguments
+from tailrace.server.text.request import Json, RequestError
+
+ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+
+
+class WireName(NamedTuple):
+    """What the client calls a tool."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+def content_part(block: Block, text: str) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+class ResponsesReply(BlocksReply):
+    id_prefix = "resp_"
+
+    def __init__(self, job: Job, model: str, settings: Json, names: dict[str, WireName]):
+        super().__init__(job, model)
+        self._settings, self._names = settings, names
+        self._numbers = itertools.count()
+
+    def whole(self) -> Json:
+        usage, cut = self.job.usage, self.answer.finish == "length"
+        return self._response("incomplete" if cut else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [self._item(block, done=True) for block in self.answer.blocks],
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.output,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.output,
+            },
+        }
+
+    def opening(self) -> Iterable[bytes]:
+        return [
+            self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")
+        ]
+
+    def open_block(self, block: Block) -> Iterable[bytes]:
+        yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
+        if block.kind != "call":
+            yield self._about(block, "content_part.added", content_index=0, part=content_part(block, ""))
+
+    def fill_block(self, block: Block, text: str) -> Iterable[bytes]:
+        if block.kind == "text":
+            yield self._about(block, "output_text.delta", content_index=0, delta=text, logprobs=[])
+        elif block.kind == "reasoning":
+            yield self._about(block, "reasoning_text.delta", content_index=0, delta=text)
+        elif not self._tool(block).custom:
+            yield self._about(block, "function_call_arguments.delta", delta=text)
+
+    def close_block(self, block: Block) -> Iterable[bytes]:
+        item = self._item(block, done=True)
+        if block.kind != "call":
+            part = item["content"][0]
+            yield self._about(block, f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
+            yield self._about(block, "content_part.done", content_index=0, part=part)
+        elif self._tool(block).custom:
+            yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._about(block, "custom_tool_call_input.done", input=item["input"])
+        else:
+            yield self._about(
+                block, "function_call_arguments.done", name=item["name"], arguments=item["arguments"]
+            )
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def closing(self) -> Iterable[bytes]:
+        response = self.whole()
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: RequestError) -> bytes:
+        """The outer `error` makes the SDK raise; agents read the response's own."""
+        response = self._response("failed") | {"error": {"code": "server_error", "message": str(error)}}
+        return self._event("failed", response=response, **openai_error(error))
+
+    def _response(self, status: str) -> Json:
+        head = {"id": self.id, "object": "response", "created_at": self.created, "model": self.model}
+        return head | {"status": status, "error": None, "output": [], "store": False} | self._settings
+
+    def _tool(self, block: Block) -> WireName:
+        return self._names.get(block.name) or WireName(block.name)
+
+    def _item(self, block: Block, done: bool) -> Json:
+        text = block.text if done else ""
+        cut = self.answer.finish == "length" and block is self.answer.blocks[-1]
+        status = "in_progress" if not done else "incomplete" if cut else "completed"
+        item: Json = {"id": ID_PREFIXES[block.kind] + block.id, "status": status}
+        if block.kind != "call":
+            item["content"] = [content_part(block, text)] if done else []
+            own = (
+                {"type": "message", "role": "assistant"}
+                if block.kind == "text"
+                else {"type": "reasoning", "summary": []}
+            )
+            return item | own
+        tool = self._tool(block)
+        item |= {"call_id": f"call_{block.id}", "name": tool.name}
+        if tool.namespace:
+            item["namespace"] = tool.namespace
+        if tool.custom:
+            return item | {"type": "custom_tool_call", "input": str(read_arguments(text).get("input", text))}
+        return item | {"type": "function_call", "arguments": text}
+
+    def _about(self, block: Block, event: str, **fields: Any) -> bytes:
+        return self._event(
+            event, item_id=ID_PREFIXES[block.kind] + block.id, output_index=block.index, **fields
+        )
+
+    def _event(self, event: str, **fields: Any) -> bytes:
+        return named_frame({"type": f"response.{event}", "sequence_number": next(self._numbers), **fields})

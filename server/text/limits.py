@@ -1,0 +1,18 @@
+"""What one request, or one key, may ask for. docs/serving.md states the same figures."""
+
+BODY_BYTES = 8 << 20
+BODY_NODES = 200_000  # objects, arrays and keys
+CHOICES = 128
+SEQUENCES = 2048  # prompts times choices
+MESSAGES = 10_000
+TOOLS = 512
+STOPS = 64
+STOP_LENGTH = 256
+TOKEN_IDS = 1024  # in logit_bias, and in stop_token_ids
+TOP_LOGPROBS = 20
+REPORTED_LOGPROBS = 4_000_000  # in one reply
+GRAMMAR_BYTES = 512 << 10
+GRAMMAR_SECONDS = 2.0
+QUEUED_SEQUENCES = 4096  # per key
+UNREAD_TOKENS = 32_768  # per stream
+COUNTED_TOKENS = 500_000  # by the routes that only tokenize

@@ -1,0 +1,132 @@
+"""A generation request as every protocol and the Python API state it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tailrace.server.text import limits
+
+Json = dict[str, Any]
+
+
+class RequestError(ValueError):
+    """A request is refused or has failed. The message is for its sender."""
+
+    def __init__(self, message: str, field: str | None = None, status: int = 400, code: str | None = None):
+        super().__init__(message)
+        self.field = field
+        self.status = status
+        self.code = code
+
+
+def refusal(errors: Sequence[Mapping[str, Any]]) -> RequestError:
+    """Names the field of pydantic's deepest error, which is the one that got furthest into a union."""
+    error = max(errors, key=lambda error: len(error["loc"]))
+    if isinstance(cause := error.get("ctx", {}).get("error"), RequestError):
+        return cause
+    # A location also holds the labels of union members, such as "list[int]".
+    steps = (str(step)[:64] for step in error["loc"] if step not in ("body", "str"))
+    path = ".".join(step for step in steps if "[" not in step)
+    message = error["msg"].removeprefix("Value error, ")[:300]
+    return RequestError(f"{path or 'body'}: {message}", path or None)
+
+
+class Fields(BaseModel):
+    """Null means absent, and unknown fields are tolerated."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {name: value for name, value in given.items() if value is not None}
+        return given
+
+
+class Constraint(Fields):
+    """The form that the answer must have."""
+
+    json_schema: Json | str | None = Field(default=None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+    grammar: str | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=limits.STOP_LENGTH)]],
+    Field(max_length=limits.STOPS, fail_fast=True),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+
+
+class Options(Fields):
+    """How to sample and when to stop. A sampling value of None takes the checkpoint's own."""
+
+    max_tokens: int | None = Field(None, ge=0)  # None is the rest of the context
+    min_tokens: int = Field(0, ge=0)
+    n: int = Field(1, ge=1, le=limits.CHOICES)
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=limits.TOKEN_IDS)
+    stop: Stops = []
+    stop_token_ids: TokenIds = Field([], max_length=limits.TOKEN_IDS)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    structured_outputs: Constraint | None = None
+    cache_salt: str = Field("", max_length=1024)
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Json = field(default_factory=dict)
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Messages have OpenAI's chat shape, with strings as content."""
+
+    messages: Sequence[Json]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    named_tool: str | None = None  # must be called, once
+    parallel_calls: bool | None = None
+    reasoning_effort: str | None = None
+    template_variables: Json = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    options: Options
+    prompts: Sequence[str | Sequence[int]] | Conversation
+    logprobs: int | None = None  # how many alternatives to report
+    echo: bool = False  # the answer starts with the prompt, which is scored if logprobs are asked for
+    stream: bool = False  # keep the events for a reader
+    prediction: str = ""
+    add_special_tokens: bool = True  # to plain prompts
+    fit_context: bool = False  # max_tokens may exceed the room that is left
+    # What the protocol calls these, for errors.
+    prompt_field: str = "prompt"
+    constraint_field: str = "structured_outputs"

@@ -1,0 +1,98 @@
+"""The checkpoint's tokenizer and generation defaults, safe to share between threads."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from llguidance import LLTokenizer
+from transformers import AutoTokenizer
+
+from tailrace.server.messages import EngineError
+from tailrace.server.text.request import Json, RequestError
+
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+COUNTING_SLICE = 1 << 15  # characters
+SLICE_ERROR = 16  # tokens that cutting a text may add
+
+
+def read_settings(path: Path) -> Json:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def too_long(count: str, limit: int, field: str) -> RequestError:
+    message = f"{field}: the model's maximum context length is {limit} tokens, but this needs {count}."
+    return RequestError(message, field, code="context_length_exceeded")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, model_folder: Path):
+        try:
+            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend = self.pretrained.backend_tokenizer
+            config = read_settings(model_folder / "config.json")
+            generation = read_settings(model_folder / "generation_config.json")
+        except Exception as error:  # tokenizers raises plain Exceptions
+            raise EngineError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        if not self.encode("a"):  # transformers builds an empty tokenizer where its files are missing
+            raise EngineError(f"There is no tokenizer in {folder}; name one with --tokenizer.")
+
+        self.size: int = max(self.backend.get_vocab().values()) + 1
+        added = self.backend.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: index for index, token in added.items()}
+        self.special = frozenset(index for index, token in added.items() if token.special)
+        self.bos: int | None = self.pretrained.bos_token_id
+        sources = (generation, config, config.get("text_config") or {})
+        ends = [source.get("eos_token_id") for source in sources] + [self.pretrained.eos_token_id]
+        flat = (token for end in ends for token in (end if isinstance(end, list) else [end]))
+        self.eos = list(
+            dict.fromkeys(token for token in flat if token is not None and 0 <= token < self.size)
+        )
+
+        self.defaults = {
+            name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None
+        }
+        if generation.get("do_sample") is False:
+            self.defaults["temperature"] = 0.0
+
+        try:
+            self.guidance: LLTokenizer | None = LLTokenizer(self.backend.to_str(), eos_token=self.eos or None)
+        except ValueError:  # its tokens are not runs of bytes, as in the original GPT
+            self.guidance = None
+        self._spellings: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Unlike `encode`, the batch call lets go of the GIL.
+        tokens = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return tokens[1:] if add_special_tokens and tokens[:2] == [self.bos] * 2 else tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.backend.decode(tokens, skip_special_tokens=False)
+
+    def refuse_hopeless(self, text: str, limit: int, field: str) -> None:
+        """Counts a long text slice by slice, so that refusing it costs no more than a full context."""
+        if len(text) <= max(limit, COUNTING_SLICE):
+            return
+        count = 0
+        for start in range(0, len(text), COUNTING_SLICE):
+            count += len(self.encode(text[start : start + COUNTING_SLICE])) - SLICE_ERROR
+            if count > limit:
+                raise too_long(f"more than {count}", limit, field)
+
+    def spelling(self, token: int) -> bytes:
+        """A token's own bytes, which may be part of a character. Padding ids have none."""
+        if token not in self._spellings:
+            if self.guidance and token < self.size and token not in self.special:
+                self._spellings[token] = self.guidance.decode_bytes([token])
+            else:
+                self._spellings[token] = self.decode([token]).encode()
+        return self._spellings[token]
+
+    def label(self, token: int) -> str:
+        """A token as OpenAI's logprobs show it."""
+        spelling = self.spelling(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

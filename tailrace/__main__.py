@@ -1,0 +1,3 @@
+from tailrace.server.cli import main
+
+main()
