@@ -10,7 +10,7 @@ from tailrace.kernels.cpu.formats import FLOAT_FORMATS, PANEL, QUANTIZED_FORMATS
 from tailrace.kernels.cpu.memory import Arena
 from tailrace.kernels.cpu.native import Address, Floats, Native, floats_at, ints_at
 from tailrace.kernels.cpu.program import Grid, Program, Team
-from tailrace.kernels.cpu.tile import TILE_ROWS, run_tile, tile_for
+from tailrace.kernels.cpu.tile import TILE_ROWS, run_tile, tile_for, tile_rows
 from tailrace.kernels.cpu.vector import LANES, load, splat, store
 
 THREADS = len(psutil.Process().cpu_affinity())
@@ -30,11 +30,11 @@ def read(first: int, end: int, column: int, scratch: Address, x: Floats, size: i
 
 @Native
 def multiply(
-    first: int, end: int, column: int, scratch: Address, tile: Address, x: Address, stride: int
+    first: int, end: int, column: int, scratch: Address, tile: Address, rows: int, x: Address, stride: int
 ) -> None:
     none, out = ints_at(0), floats_at(scratch)
     for _ in range(REPEATS):
-        run_tile(tile, TILE_ROWS, SEGMENTS, x, stride, x, stride, none, x, 0, none, 0, out, PANEL, 0)
+        run_tile(tile, rows, SEGMENTS, x, stride, (x, stride, none), (x, 0, none), 0, out, PANEL, 0)
 
 
 def best_seconds(work: Callable[[], object]) -> float:
@@ -63,8 +63,10 @@ def matmul_ceiling(dtype: torch.dtype) -> float:
     """Operations per second of the register tile, with both operands in the first-level cache."""
     form = QUANTIZED_FORMATS["int8"] if dtype == torch.int8 else FLOAT_FORMATS[dtype]
     x, tasks = Arena().zeros(SEGMENTS, form.segment_bytes).fill_(0), 8 * THREADS
-    seconds = time_task(multiply, tasks, tile=tile_for(form).address, x=x, stride=form.segment_bytes)
-    return 2 * tasks * REPEATS * SEGMENTS * TILE_ROWS * PANEL * form.depth / seconds
+    seconds = time_task(
+        multiply, tasks, tile=tile_for(form).address, rows=tile_rows(form), x=x, stride=form.segment_bytes
+    )
+    return 2 * tasks * REPEATS * SEGMENTS * tile_rows(form) * PANEL * form.depth / seconds
 
 
 if __name__ == "__main__":

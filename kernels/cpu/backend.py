@@ -9,13 +9,14 @@ from torch import Tensor
 from tailrace.kernels.cpu import attention as paged
 from tailrace.kernels.cpu import delta_net, matmul, rowwise, sampling
 from tailrace.kernels.cpu import experts as routing
+from tailrace.kernels.cpu.cache import store_rows
 from tailrace.kernels.cpu.formats import DEPTH, FLOAT_FORMATS, STORAGE
 from tailrace.kernels.cpu.functions import ACTIVATIONS
 from tailrace.kernels.cpu.memory import Arena, Workspace
 from tailrace.kernels.cpu.native import Native
 from tailrace.kernels.cpu.packing import PackedLinear, pack
 from tailrace.kernels.cpu.program import Grid, Program, Team
-from tailrace.kernels.cpu.tile import tile_for
+from tailrace.kernels.cpu.tile import tile_for, tile_rows
 from tailrace.kernels.interface import (
     IDENTITY,
     PAGE_SIZE,
@@ -193,6 +194,7 @@ class CpuKernels(Kernels):
             rows,
             matmul.SCRATCH_BYTES,
             tile=tile_for(form).address,
+            tile_rows=tile_rows(form),
             weights=linear.weights,
             panels=panels,
             segments=segments,
@@ -227,7 +229,7 @@ class CpuKernels(Kernels):
             keys, values = qkv[:, attention.heads * size :].chunk(2, dim=1)
             grid = Grid(PAGE_SIZE, columns=kv_heads)
             stored = {"keys": keys, "values": values, "storage": STORAGE[form.name]}
-            self.launch(paged.store_rows, grid, rows, 4 * padded, **stored, **common)
+            self.launch(store_rows, grid, rows, 4 * padded, **stored, **common)
         out, tokens = self.empty(rows, attention.heads * size), max(paged.TASK_ROWS // group, 1)
         self.launch(
             paged.attend,

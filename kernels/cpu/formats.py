@@ -59,6 +59,10 @@ class Format(NamedTuple):
         return self.bits == 4
 
     @property
+    def scaled(self) -> bool:
+        return self.has_scales or self.operand == CODES
+
+    @property
     def segment_bytes(self) -> int:
         return PANEL * (self.depth * self.bits // 8 + 2 * self.has_scales)
 
@@ -132,6 +136,16 @@ def store_as(storage: int, target: Address, index: int, value: Vector) -> None:
         store_float16(shorts_at(target) + index, value)
     else:
         store(floats_at(target) + index, value)
+
+
+@inlined
+def store_slot(operand: int, slot: Address, left: Vector, right: Vector) -> None:
+    if operand == BFLOAT16:
+        store_bfloat16(shorts_at(slot), left)
+        store_bfloat16(shorts_at(slot) + LANES, right)
+    else:
+        store(floats_at(slot), left)
+        store(floats_at(slot) + LANES, right)
 
 
 @inlined

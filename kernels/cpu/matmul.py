@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tailrace.kernels.cpu.formats import CODE_BYTES, CODES, DEPTH, PANEL, store_as, store_codes
+from tailrace.kernels.cpu.formats import CODE_BYTES, CODES, DEPTH, PANEL, store_codes, store_slot
 from tailrace.kernels.cpu.functions import IDENTITY, activate
 from tailrace.kernels.cpu.native import Address, Floats, Ints, Native, floats_at, inlined, ints_at, primitive
 from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, run_tile
@@ -79,8 +79,8 @@ def prepare(
         source, target = x + (sources[row] if sources else row) * x_stride, slots + row * slot_bytes
         if operand != CODES:
             for start in range(0, width, DEPTH):
-                store_as(operand, target, 0, load_some(source + start, width - start))
-                store_as(operand, target, LANES, load_some(source + start + LANES, width - start - LANES))
+                here, left = source + start, width - start
+                store_slot(operand, target, load_some(here, left), load_some(here + LANES, left - LANES))
                 target += slots_stride
             continue
         for start in range(0, width, ROTATION):
@@ -107,6 +107,7 @@ def multiply(
     column: int,
     scratch: Address,
     tile: Address,
+    tile_rows: int,
     slots: Address,
     slots_stride: int,
     slot_bytes: int,
@@ -132,29 +133,14 @@ def multiply(
     start = column * (LANES if gated else PANEL)
 
     # One tile is bound by memory and reads just ahead of itself. Several fetch a part each of the next panel.
-    tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
+    tiles = -((first - end) // tile_rows)
     ahead = panel + (PREFETCH_DISTANCE if tiles == 1 else panel_bytes)
     step, stride = -(-LINE // max(tiles, 1)), -(-segment_bytes // max(tiles, 1))
     for part in range(tiles):
         rows = (end - first) // (tiles - part)
         x = slots + first * slot_bytes
-        run_tile(
-            tile,
-            rows,
-            segments,
-            x,
-            slots_stride,
-            panel,
-            segment_bytes,
-            none,
-            ahead,
-            stride,
-            none,
-            step,
-            sums,
-            PANEL,
-            0,
-        )
+        own, coming = (panel, segment_bytes, none), (ahead, stride, none)
+        run_tile(tile, rows, segments, x, slots_stride, own, coming, step, sums, PANEL, 0)
         for row in range(rows):
             left = fma(load(sums + row * PANEL), load(finish), load(finish + PANEL))
             right = fma(load(sums + row * PANEL + LANES), load(finish + LANES), load(finish + PANEL + LANES))

@@ -49,7 +49,9 @@ def signature_of(function: Callable[..., Any], skip: int = 0) -> Any:
     return numba_type(declared.return_annotation)(*parameters)
 
 
-def define(key: Any, signature: Any, emit: Callable[..., Any], applies: Callable[..., bool]) -> None:
+def define(
+    key: Any, signature: Any, emit: Callable[..., Any], applies: Callable[..., bool] = lambda *_: True
+) -> None:
     """Makes compiled calls of `key` cast their arguments and run `emit` on an LLVM builder."""
 
     def generic(self: Any, arguments: tuple[Any, ...], keywords: Any) -> Any:
@@ -61,7 +63,7 @@ def define(key: Any, signature: Any, emit: Callable[..., Any], applies: Callable
 
 def primitive(emit: Callable[..., Any]) -> Callable[..., Any]:
     """An operation written in LLVM instructions. Compiled code calls it without the builder."""
-    define(emit, signature_of(emit, skip=1), emit, lambda *arguments: True)
+    define(emit, signature_of(emit, skip=1), emit)
     return emit
 
 

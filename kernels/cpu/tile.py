@@ -4,12 +4,10 @@ One generator serves every row count, format and instruction set. Each output is
 in order of input, whatever the tile's size, which is what makes results independent of batching.
 """
 
-import inspect
-from collections import namedtuple
 from collections.abc import Callable
 from functools import cache
 from itertools import product
-from typing import Any
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -44,8 +42,8 @@ from tailrace.kernels.cpu.native import (
     Native,
     call,
     call_address,
-    primitive,
-    signature_of,
+    define,
+    numba_type,
 )
 from tailrace.kernels.cpu.vector import (
     FLOATS,
@@ -65,6 +63,32 @@ FORMATS = [*FLOAT_FORMATS.values(), *QUANTIZED_FORMATS.values(), MXFP4]
 # the two halves of its panel one after the other.
 SUMS, TILE_ROWS = (24, 12) if "avx512f" in FEATURES else (5, 5)
 LINE = 64  # bytes
+
+
+# (address, stride, pages): segment i lies i strides from the address, or pages[i] if that is not null.
+Segments: TypeAlias = Annotated[Any, types.Tuple([types.int64, types.int64, numba_type(Ints)])]
+
+
+class Arguments(NamedTuple):
+    """What `run_tile` takes after the tile's address."""
+
+    rows: int
+    segments: int
+    x: Address
+    x_stride: int  # bytes between segments
+    weights: Segments
+    ahead: Segments  # weights to prefetch meanwhile
+    ahead_step: int  # bytes to prefetch per line of weights: tiles that share a panel share the work
+    out: Floats  # [rows, PANEL]
+    out_stride: int
+    resume: int  # whether to go on from the sums in `out`
+
+
+FIELDS = [numba_type(annotation) for annotation in Arguments.__annotations__.values()]
+
+
+def tile_rows(form: Format) -> int:
+    return min(TILE_ROWS, 6 if form.scaled else TILE_ROWS)
 
 
 def read(builder: Any, kind: Any, address: Any, offset: int = 0) -> Any:
@@ -116,21 +140,24 @@ def dot(builder: Any, form: Format, sums: Any, weights: Any, word: Any) -> Any:
     return builder.add(sums, builder.add(even, odd))
 
 
-def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: Any) -> None:
+def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: Arguments) -> None:
     steps, step_bytes = form.depth // form.step, PANEL * form.step * form.bits // 8
     lines = step_bytes // LINE
-    scaled = form.operand == CODES or form.has_scales  # registers then hold one segment's sums at a time
-    cells = [(row, half) for row in range(rows) for half in halves]
-    sums = {cell: cgutils.alloca_once(builder, INTS if form.operand == CODES else FLOATS) for cell in cells}
+    cells = list(product(range(rows), halves))
+    totals = sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
+    if form.scaled:  # each segment has sums of its own, which join the totals with its scale
+        sums = {
+            cell: cgutils.alloca_once(builder, INTS if form.operand == CODES else FLOATS) for cell in cells
+        }
 
     def advance(address: Any, count: Any, size: Any) -> Any:
         return builder.gep(address, [builder.mul(count, size)])
 
-    def locate(base: Any, index: Any, stride: Any, table: Any = None) -> Any:
+    def locate(index: Any, base: Any, stride: Any, pages: Any = None) -> Any:
         place = cgutils.alloca_once_value(builder, index)
-        if table is not None:
-            with builder.if_then(cgutils.is_not_null(builder, table)):
-                builder.store(builder.sext(builder.load(builder.gep(table, [index])), I64), place)
+        if pages is not None:
+            with builder.if_then(cgutils.is_not_null(builder, pages)):
+                builder.store(builder.sext(builder.load(builder.gep(pages, [index])), I64), place)
         return advance(builder.inttoptr(base, I8.as_pointer()), builder.load(place), stride)
 
     def target(row: int, half: int) -> Any:
@@ -144,19 +171,15 @@ def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: A
         offset += row * form.slot_bytes + form.depth * CODE_BYTES
         return broadcast(builder, read(builder, kind, slots, offset))
 
-    if scaled:
+    with builder.if_then(cgutils.is_not_null(builder, given.resume)):
         for cell in cells:
-            store(builder, target(*cell), FLOATS(None))
-    else:  # the sums start at zero
-        with builder.if_then(cgutils.is_not_null(builder, given.resume)):
-            for cell in cells:
-                builder.store(load(builder, target(*cell)), sums[cell])
+            builder.store(load(builder, target(*cell)), totals[cell])
 
     with cgutils.for_range(builder, given.segments) as segment:
-        slots = locate(given.x, segment.index, given.x_stride)
-        weights = locate(given.panel, segment.index, given.stride, given.pages)
-        upcoming = locate(given.ahead, segment.index, given.ahead_stride, given.ahead_pages)
-        for row, half in cells if scaled else []:
+        slots = locate(segment.index, given.x, given.x_stride)
+        weights = locate(segment.index, *cgutils.unpack_tuple(builder, given.weights))
+        upcoming = locate(segment.index, *cgutils.unpack_tuple(builder, given.ahead))
+        for row, half in cells if form.scaled else []:
             start = trailer(slots, row, I32, 4) if form.operand == CODES else FLOATS(None)
             builder.store(start, sums[row, half])
 
@@ -174,57 +197,30 @@ def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: A
 
         if form.has_scales:
             prefetch(upcoming, I64(steps * lines))
-        for row, half in cells if scaled else []:
+        for row, half in cells if form.scaled else []:
             part, scale = builder.load(sums[row, half]), constant(FLOATS, 2.0**14)
             if form.operand == CODES:
                 part, scale = builder.sitofp(part, FLOATS), trailer(slots, row, F32, 0)
             if form.has_scales:
                 stored = read(builder, SHORTS, weights, steps * step_bytes + 2 * LANES * half)
                 scale = builder.fmul(scale, widen_bfloat16(builder, stored))
-            store(builder, target(row, half), fma(builder, part, scale, load(builder, target(row, half))))
+            builder.store(fma(builder, part, scale, builder.load(totals[row, half])), totals[row, half])
 
-    for cell in [] if scaled else cells:
-        store(builder, target(*cell), builder.load(sums[cell]))
-
-
-@primitive
-def run_tile(
-    builder: Any,
-    tile: Address,
-    rows: int,
-    segments: int,
-    x: Address,
-    x_stride: int,  # bytes between segments, as are the next two strides
-    panel: Address,
-    stride: int,
-    pages: Ints,  # if not null, segment i lies pages[i] strides into the panel
-    ahead: Address,  # weights to prefetch meanwhile, found in the same way
-    ahead_stride: int,
-    ahead_pages: Ints,
-    ahead_step: int,  # bytes to prefetch per line of weights: tiles that share a panel share the work
-    out: Floats,  # [rows, PANEL]
-    out_stride: int,
-    resume: int,  # whether to go on from the sums in `out`; for float formats only
-) -> None:
-    source = (panel, stride, pages, ahead, ahead_stride, ahead_pages, ahead_step)
-    call_address(builder, tile, rows, segments, x, x_stride, *source, out, out_stride, resume)
-
-
-Arguments = namedtuple("Arguments", list(inspect.signature(run_tile).parameters)[2:])  # type: ignore[misc]
-SIGNATURE = signature_of(run_tile, skip=2)
+    for cell in cells:
+        store(builder, target(*cell), builder.load(totals[cell]))
 
 
 @intrinsic(prefer_literal=True)
 def dispatch(typing_context: Any, index: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        given = Arguments(*cgutils.unpack_tuple(builder, values[1]))
+        form, given = FORMATS[index.literal_value], Arguments(*cgutils.unpack_tuple(builder, values[1]))
         end = builder.append_basic_block()
-        switch = builder.switch(given[0], end)
-        for rows in range(1, TILE_ROWS + 1):
+        switch = builder.switch(given.rows, end)
+        for rows in range(1, tile_rows(form) + 1):
             builder.position_at_end(builder.append_basic_block())
             switch.add_case(I64(rows), builder.block)
             for halves in [[0, 1]] if 2 * rows <= SUMS else [[0], [1]]:
-                emit_tile(builder, FORMATS[index.literal_value], rows, halves, given)
+                emit_tile(builder, form, rows, halves, given)
             builder.branch(end)
         builder.position_at_end(end)
 
@@ -238,4 +234,11 @@ def tile_for(form: Format) -> Native:
     def tile(*arguments: Any) -> None:
         dispatch(index, arguments)
 
-    return Native(tile, types.void(types.StarArgTuple(SIGNATURE.args)))
+    return Native(tile, types.void(types.StarArgTuple(FIELDS)))
+
+
+def run_tile(*arguments: Any) -> None:
+    """Calls a tile from compiled code."""
+
+
+define(run_tile, types.void(types.int64, *FIELDS), call_address)
