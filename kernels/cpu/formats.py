@@ -16,6 +16,7 @@ from tailrace.kernels.cpu.native import (
     I8,
     I16,
     I32,
+    I64,
     Address,
     Shorts,
     call,
@@ -114,7 +115,7 @@ def store_float16(builder: Any, target: Shorts, value: Vector) -> None:
 @primitive
 def read_short(builder: Any, source: Shorts, storage: int) -> Vector:
     shorts = broadcast(builder, builder.load(source))
-    brain = builder.icmp_signed("==", storage, storage.type(BFLOAT16))
+    brain = builder.icmp_signed("==", storage, I64(BFLOAT16))
     return builder.select(brain, widen_bfloat16(builder, shorts), widen_float16(builder, shorts))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.cpu.formats import FLOAT_FORMATS, MXFP4, PANEL, QUANTIZED_FORMATS, Format
+from tailrace.kernels.cpu.formats import CODES, FLOAT_FORMATS, MXFP4, PANEL, QUANTIZED_FORMATS, Format
 from tailrace.kernels.cpu.memory import Arena
 from tailrace.kernels.interface import Activation, Linear, Matrix, Mxfp4, Quantization
 from tailrace.kernels.interface.quantize import ROTATION, quantize
@@ -42,9 +42,9 @@ def encode(weight: Tensor | Mxfp4, form: Format, dtype: torch.dtype) -> tuple[Te
     """Each row's bytes, and its scales."""
     if isinstance(weight, Mxfp4):
         return weight.codes, (weight.exponents.to(torch.int16) << 7).view(torch.bfloat16)
-    if form.name != "int8" and form.name != "int4":
+    if form.operand != CODES:
         return pad(weight.to(dtype), 1, form.depth).contiguous(), None
-    codes, scales = quantize(weight, form.name)
+    codes, scales = quantize(weight, "int8" if form.bits == 8 else "int4")
     codes = codes.view(torch.uint8).add_(form.zero)
     if form.bits == 4:  # the low nibbles of a word are its first four inputs
         low, high = codes.unflatten(1, (-1, 2, 4)).unbind(2)
@@ -85,7 +85,7 @@ def allocate(
         form, rows, inputs = MXFP4, len(weight.codes), 2 * weight.codes.shape[1]
     else:
         rows, inputs = weight.shape
-    multiple = ROTATION if form in QUANTIZED_FORMATS.values() else form.depth
+    multiple = ROTATION if form.operand == CODES else form.depth
     panels, segments = -(-rows // PANEL), (inputs + -inputs % multiple) // form.depth
     weights = arena.zeros(count, panels, segments, form.segment_bytes)
     outputs = rows // 2 if activation.gated else rows

@@ -172,7 +172,8 @@ class Program:
 
     def add(self, task: Native, grid: Grid, arguments: dict[str, Any]) -> None:
         """A tensor passes as its address, and `NAME_stride` defaults to the row stride of tensor NAME."""
-        integers, reals = [], []
+        integers: list[int] = []
+        reals: list[float] = []
         for name, kind in zip(task.parameters[4:], task.signature.args[4:], strict=True):
             value = arguments[name] if name in arguments else arguments[name.removesuffix("_stride")]
             if isinstance(value, Tensor):
@@ -181,9 +182,11 @@ class Program:
             (reals if kind == types.float32 else integers).append(value or 0)
         integers += [0] * (INTEGERS - len(integers))
         reals += [0] * (REALS - len(reals))
-        if not self.parts or callable(self.parts[-1]):
-            self.parts.append(bytearray())
-        self.parts[-1] += STAGE.pack(*grid, task.address, *integers, *reals)
+        stage = STAGE.pack(*grid, task.address, *integers, *reals)
+        if self.parts and isinstance(last := self.parts[-1], bytearray):
+            last.extend(stage)
+        else:
+            self.parts.append(bytearray(stage))
 
     def run(self, rows: int) -> None:
         for part in self.parts:

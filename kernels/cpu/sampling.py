@@ -9,6 +9,7 @@ from tailrace.kernels.cpu.functions import exp, log
 from tailrace.kernels.cpu.native import (
     F32,
     I32,
+    I64,
     Address,
     Floats,
     Ints,
@@ -56,7 +57,7 @@ def uniform(builder: Any, ids: Ints, key: int) -> Vector:
             bits = builder.mul(bits, constant(INTS, factor))
         return bits
 
-    low, high = (broadcast(builder, builder.trunc(builder.lshr(key, key.type(at)), I32)) for at in (0, 32))
+    low, high = (broadcast(builder, builder.trunc(builder.lshr(key, I64(at)), I32)) for at in (0, 32))
     bits = builder.load(builder.bitcast(ids, INTS.as_pointer()), align=4)
     bits = builder.lshr(mix(builder.xor(mix(builder.add(bits, low)), high)), constant(INTS, DROPPED_BITS))
     centred = builder.fadd(builder.sitofp(bits, FLOATS), constant(FLOATS, 0.5))
