@@ -45,6 +45,20 @@ class Server:
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
+    def settle(self) -> None:
+        """Gives whatever the server still does in the background after start-up 20 s to end."""
+        for _ in range(40):
+            before = self._cpu_seconds()
+            time.sleep(0.5)
+            if self._cpu_seconds() - before < 0.05:
+                return
+
+    def _cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes())
+
+    def resident_bytes(self) -> int:
+        return sum(process.memory_info().rss for process in self.processes())
+
     def peak_bytes(self) -> int:
         """The sum of each process's peak resident memory, so libraries that they share count twice."""
         statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in self.processes()]

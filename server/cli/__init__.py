@@ -6,6 +6,11 @@ import sys
 import typer
 
 from tailrace.models.errors import CheckpointError
+from tailrace.server.bench.workloads import BenchError
+from tailrace.server.cli.batch import batch
+from tailrace.server.cli.bench import bench
+from tailrace.server.cli.chat import chat
+from tailrace.server.cli.perplexity import perplexity
 from tailrace.server.cli.serve import serve
 from tailrace.server.messages import EngineError
 
@@ -15,7 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
-app.command()(serve)
+for command in (serve, chat, batch, perplexity, bench):
+    app.command()(command)
 
 
 @app.callback()
@@ -26,6 +32,6 @@ def tailrace() -> None:
 def main() -> None:
     try:
         app(prog_name="tailrace")
-    except (CheckpointError, EngineError) as error:
+    except (BenchError, CheckpointError, EngineError) as error:
         logging.getLogger("tailrace").error("Error: %s", error)
         sys.exit(1)
