@@ -9,6 +9,7 @@ from huggingface_hub import errors
 from tailrace.models.errors import CheckpointError, brief
 from tailrace.models.folder import WEIGHT_FILES, weight_files
 
+TIMEOUT_SECONDS = 30
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "sentencepiece.bpe.model")
 SMALL_FILES = [
     *VOCABULARIES,
@@ -66,7 +67,7 @@ def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
 
 def _fetch(name: str, revision: str | None, weights: bool) -> Path:
     """The weights come last, so that a cache that holds them holds everything."""
-    model = hub.model_info(name, revision=revision)
+    model = hub.model_info(name, revision=revision, timeout=TIMEOUT_SECONDS)
     available = [file.rfilename for file in model.siblings or ()]
     folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=SMALL_FILES))
     if weights:

@@ -4,6 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from tailrace.kernels.interface import IDENTITY, Activation
 from tailrace.models.errors import CheckpointError
 from tailrace.models.rotary import Rotary, read_rotary
@@ -98,7 +100,9 @@ class Family:
             raise CheckpointError(
                 f"config.json has {heads} heads of size {size} for {kv_heads} key-value heads."
             )
-        qkv = self.qkv(index, heads * size, kv_heads * size)
+        qkv, rotary = self.qkv(index, heads * size, kv_heads * size), self.rotary(index, size)
+        if self.centered:  # these families have biased keys, and no key norm, soft cap or sinks
+            qkv[1] = without_idle_bias(qkv[1], size, rotary)
         output = self.module(index, self.names.attention_output, self.hidden, heads * size)
         return AttentionSpec(
             Projection((fuse(qkv),)),
@@ -108,7 +112,7 @@ class Family:
             size,
             scale=size**-0.5,
             window=self.config.sliding_window if self.layer_type(index) == "sliding_attention" else None,
-            rotary=self.rotary(index, size),
+            rotary=rotary,
         )
 
     def heads(self, index: int) -> tuple[int, int, int]:
@@ -196,3 +200,13 @@ class Family:
     def require(self, key: str, *supported: object) -> None:
         if (value := self.option(key, supported[0])) not in supported:
             raise CheckpointError(f"config.json sets {key} to {value!r}, which is not supported.")
+
+
+def without_idle_bias(keys: MatrixSpec, head_size: int, rotary: Rotary | None) -> MatrixSpec:
+    """A key bias on columns that do not rotate shifts all of a query's scores alike, and softmax ignores it.
+
+    It can dwarf the keys themselves, as in Pythia, and would then use up a 16-bit cache's precision.
+    """
+    rotates = torch.arange(head_size) < (2 * len(rotary.frequencies) if rotary else 0)
+    biases = (bias.then(lambda b: (b.reshape(-1, head_size) * rotates).view(b.shape)) for bias in keys.biases)
+    return replace(keys, biases=tuple(biases))
