@@ -48,7 +48,8 @@ class Runner:
 
     def launch(self, chunks: list[Chunk[Generation]]) -> Flight:
         chunks.sort(key=self._leading_pages)
-        spans, picks, rows, carried, scoring = [], [], [], [], []
+        picks: list[Pick] = []
+        spans, rows, carried, scoring = [], [], [], []
         row = 0
         for chunk in chunks:
             generation, drafts = chunk.sequence, chunk.drafts

@@ -68,6 +68,8 @@ class Startup:
         if self.on_gpu or self.kernels.replays_any_rows:  # the others compile nothing, and are slow
             warm_up.calibrate(self.model, self.layout, self.costs)
             warm_up.rehearse_sampling(self.model, self.sampler, rows=1)
+            if self.copy_bytes and not copy:
+                warm_up.rehearse_int8(self.kernels)
         report(Progress("Compiling and warming up", 1.0))
 
     def ready(self) -> Ready:
@@ -112,7 +114,7 @@ class Startup:
         if backend_name(config) == "triton":
             from tailrace.server.engine.self_check import check_kernels
 
-            check_kernels(self.kernels, decoder)
+            check_kernels(self.kernels, decoder, config.quantization)
         return decoder
 
     def _free_bytes(self) -> int:

@@ -3,8 +3,9 @@
 from time import perf_counter
 
 import numpy as np
+import torch
 
-from tailrace.kernels.interface import PAGE_SIZE, Attention
+from tailrace.kernels.interface import PAGE_SIZE, Attention, Kernels, Matrix
 from tailrace.models.decoder import Decoder
 from tailrace.models.spec import find
 from tailrace.models.weights import Projection
@@ -51,6 +52,12 @@ def rehearse_sampling(model: Model, sampler: Sampler, rows: int) -> None:
     logits = model.logits([0] * rows)
     generation = Generation(Request(0, (0,), 1, Sampling(logit_bias=((0, 1.0),))), logits.shape[1])
     model.kernels.score(logits, sampler.sample(logits, [Pick(generation, 1, [])] * rows), 1)
+
+
+def rehearse_int8(kernels: Kernels) -> None:
+    """Compiles what the int8 copy will need, so that adopting it does not stall the streams."""
+    weight = torch.ones(64, 64)
+    kernels.linear(weight, kernels.pack([Matrix(weight)], quantization="int8"))
 
 
 def calibrate(model: Model, layout: Layout, costs: StepCosts) -> None:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from tailrace.server.messages import EngineError
 
-PAGES_PER_STATE = 16  # a recurrent state is large, so there is one to this many attention pages
-STATES_PER_SEQUENCE = 4  # two to step with, and snapshots at the ends of the prompt and the reply
+LEAST_SHARE = 0.25  # of the context's pages
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,16 +49,19 @@ def plan_layout(
     groups: list[Group], budget: int, length: int, explicit: bool, max_sequences: int, step_tokens: int
 ) -> Layout:
     """Makes room for one sequence of the longest length that fits, and shares out the rest."""
+    attention_bytes = sum(group.page_bytes for group in groups if not group.recurrent)
 
-    def pages(length: int, spare: int) -> list[int]:
+    def pages(length: int, share: int) -> list[int]:
+        """Attention groups get `share` pages each, and recurrent states as many bytes as all of those."""
         counts = []
         for group in groups:
-            peak = group.peak_pages(length, step_tokens)
-            if group.recurrent:
-                counts.append(peak + min(spare // PAGES_PER_STATE, max_sequences * STATES_PER_SEQUENCE))
-            else:
-                # Twice what the sequences can hold leaves as much again for the prefix cache.
-                counts.append(peak + min(spare, 2 * max_sequences * group.peak_pages(length, 1)))
+            wanted = share * attention_bytes // group.page_bytes if group.recurrent else share
+            # Twice what the sequences can hold leaves as much again for the prefix cache.
+            peak, useful = (
+                group.peak_pages(length, step_tokens),
+                2 * max_sequences * group.peak_pages(length, 1),
+            )
+            counts.append(max(peak, min(wanted, peak + useful)))
         return counts
 
     def largest(bound: int, counts: Callable[[int], list[int]]) -> int:
@@ -68,11 +70,13 @@ def plan_layout(
 
         return bisect_right(range(1, bound + 1), budget, key=size)
 
-    fitting = largest(length, lambda length: pages(length, 0))
+    # Unless it was asked for, the longest context must leave windows and states room for many short ones.
+    least_share = 0 if explicit else LEAST_SHARE / groups[0].page_size
+    fitting = largest(length, lambda length: pages(length, int(length * least_share)))
     if fitting < (length if explicit else min(length, 2)):
         raise EngineError(
             f"The {max(budget, 0) / 2**20:,.1f} MiB for the KV cache hold {fitting:,} tokens, too few for a "
             f"context of {length:,}: lower --max-model-len or give the cache more memory."
         )
-    spare = largest(budget, lambda spare: pages(fitting, spare))
-    return Layout(groups, pages(fitting, spare), fitting, max_sequences, step_tokens)
+    share = largest(budget, lambda share: pages(fitting, share))
+    return Layout(groups, pages(fitting, share), fitting, max_sequences, step_tokens)
