@@ -2,14 +2,10 @@
 
 import json
 import re
-import time
-from functools import lru_cache
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLTokenizer, regex_to_lark
 from pydantic_core import from_json
 
-from tailrace.server.text import limits
 from tailrace.server.text.parser import Expectation
 from tailrace.server.text.request import Constraint, Json, RequestError, Tool
 from tailrace.server.text.tokenizer import Tokenizer
@@ -32,8 +28,7 @@ def answer_grammar(constraint: Constraint) -> Json:
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in constraint.choice)
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
     if constraint.grammar is not None:
-        check_size(constraint.grammar)
-        return {"lark_grammar": any_to_lark(constraint.grammar)}
+        return {"lark_grammar": constraint.grammar}
     schema = constraint.json_schema
     if schema is None:
         return json_grammar({"type": "object"})
@@ -47,22 +42,6 @@ def arguments_schema(tool: Tool) -> Json:
         name in schema.get("properties", ()) for name in schema.get("required", ())
     )
     return schema | {"additionalProperties": False} if closed and "properties" in schema else schema
-
-
-def check_size(grammar: str) -> None:
-    if len(grammar) > limits.GRAMMAR_BYTES:
-        raise ValueError(f"it is larger than the limit of {limits.GRAMMAR_BYTES} bytes")
-
-
-@lru_cache(maxsize=64)
-def compile_problem(guidance: LLTokenizer, grammar: str) -> str:
-    """Empty if the grammar compiles, and soon enough that the engine can afford to do it again."""
-    started = time.thread_time()
-    matcher = LLMatcher(guidance, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()
-    if time.thread_time() - started > limits.GRAMMAR_SECONDS:
-        return f"it takes longer to compile than the limit of {limits.GRAMMAR_SECONDS} s"
-    return matcher.get_error()
 
 
 class GrammarWriter:
@@ -165,11 +144,6 @@ def reply_grammar(
         raise RequestError(f"{field}: this model's tokenizer does not support constrained output.", field)
     try:
         answer = answer_grammar(constraint) if constraint else None
-        grammar = GrammarWriter(tokenizer, tokenizer.guidance).write(answer, expected)
-        check_size(grammar)
-        problem = compile_problem(tokenizer.guidance, grammar)
-    except Exception as error:  # the GBNF reader raises plain Exceptions
-        problem = str(error) or type(error).__name__
-    if problem:
-        raise RequestError(f"{field}: cannot be enforced: {problem[:500]}", field)
-    return grammar
+        return tokenizer.trials.passed(GrammarWriter(tokenizer, tokenizer.guidance).write(answer, expected))
+    except (TypeError, ValueError) as error:  # TypeError: a schema's keyword has a value of the wrong type
+        raise RequestError(f"{field}: cannot be enforced: {str(error)[:500]}", field) from error

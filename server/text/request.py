@@ -26,9 +26,9 @@ def refusal(errors: Sequence[Mapping[str, Any]]) -> RequestError:
     error = max(errors, key=lambda error: len(error["loc"]))
     if isinstance(cause := error.get("ctx", {}).get("error"), RequestError):
         return cause
-    # A location also holds the labels of union members, such as "list[int]".
+    # A location also holds the labels of union members, such as "list[int]" or "NamedTool".
     steps = (str(step)[:64] for step in error["loc"] if step not in ("body", "str"))
-    path = ".".join(step for step in steps if "[" not in step)
+    path = ".".join(step for step in steps if "[" not in step and not step[:1].isupper())
     message = error["msg"].removeprefix("Value error, ")[:300]
     return RequestError(f"{path or 'body'}: {message}", path or None)
 

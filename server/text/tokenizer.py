@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from tailrace.server.messages import EngineError
 from tailrace.server.text.request import Json, RequestError
+from tailrace.server.text.trial import Trials
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 COUNTING_SLICE = 1 << 15  # characters
@@ -60,6 +61,7 @@ class Tokenizer:
             self.guidance: LLTokenizer | None = LLTokenizer(self.backend.to_str(), eos_token=self.eos or None)
         except ValueError:  # its tokens are not runs of bytes, as in the original GPT
             self.guidance = None
+        self.trials = Trials(self.backend.to_str, self.eos)
         self._spellings: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
