@@ -3,7 +3,7 @@
 import math
 from typing import Any, get_args, get_type_hints
 
-from tailrace.kernels.cpu.native import inlined, primitive
+from tailrace.kernels.cpu.native import AVX512, I16, I32, call, inlined, primitive
 from tailrace.kernels.cpu.vector import (
     FLOATS,
     INTS,
@@ -21,13 +21,28 @@ ACTIVATIONS = get_args(get_type_hints(Activation)["kind"])
 IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFT_CAP, CLAMPED_SWIGLU = range(len(ACTIVATIONS))
 
 LOG2_E = math.log2(math.e)
-# Adding this leaves round(x) + 127, a float32 exponent, in the sum's lowest bits.
-ROUNDER = 1.5 * 2**23 + 127
+
+
+def clamp_and_floor(builder: Any, x: Any) -> tuple[Any, Any]:
+    x = maximum(builder, constant(FLOATS, -127.0), x)
+    return x, call(builder, "llvm.floor.v16f32", FLOATS, x)
 
 
 @primitive
-def low_bits_as_exponent(builder: Any, value: Vector) -> Vector:
-    return builder.bitcast(builder.shl(builder.bitcast(value, INTS), constant(INTS, 23)), FLOATS)
+def fraction(builder: Any, x: Vector) -> Vector:
+    """x - floor(x), and 0 for minus infinity."""
+    if AVX512:
+        return call(builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, I32(9), x, I16(-1), I32(4))
+    return builder.fsub(*clamp_and_floor(builder, x))
+
+
+@primitive
+def times_two_to(builder: Any, value: Vector, x: Vector) -> Vector:
+    """value * 2 ** floor(x)."""
+    if AVX512:
+        return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, value, x, x, I16(-1), I32(4))
+    exponent = builder.add(builder.fptosi(clamp_and_floor(builder, x)[1], INTS), constant(INTS, 127))
+    return builder.fmul(value, builder.bitcast(builder.shl(exponent, constant(INTS, 23)), FLOATS))
 
 
 @primitive
@@ -39,12 +54,10 @@ def nearest_exponent(builder: Any, value: Vector) -> Vector:
 
 @inlined
 def exp2(x: Vector) -> Vector:
-    """For x up to 127. Exactly 1 at 0, and exactly 0 from -127 down."""
-    x = maximum(-127.0, x)
-    shifted = x + ROUNDER
-    rest = x - (shifted - ROUNDER)
-    series = fma(fma(fma(0.001326472, rest, 0.009671513), rest, 0.05550734), rest, 0.24022242)
-    return fma(fma(series, rest, 0.69314698), rest, 1.0) * low_bits_as_exponent(shifted)
+    """For x up to 127. Exactly 1 at 0, and exactly 0 far below it."""
+    rest = fraction(x)
+    series = fma(fma(fma(0.0018671307, rest, 0.00901702896), rest, 0.0557999141), rest, 0.24016445)
+    return times_two_to(fma(fma(series, rest, 0.693151312), rest, 1.0), x)
 
 
 @inlined
@@ -55,7 +68,7 @@ def exp(x: Vector) -> Vector:
 @inlined
 def log(x: Vector) -> Vector:
     exponent = nearest_exponent(x)
-    mantissa = x * low_bits_as_exponent(ROUNDER - exponent)
+    mantissa = times_two_to(x, 0.0 - exponent)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)  # log(m) = 2 atanh(ratio)
     square = ratio * ratio
     series = fma(fma(fma(fma(2 / 9, square, 2 / 7), square, 2 / 5), square, 2 / 3), square, 2.0)

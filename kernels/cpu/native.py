@@ -31,6 +31,7 @@ F32 = ir.FloatType()
 FEATURES = {
     flag[1:] for flag in cpu_target.target_context.codegen().magic_tuple()[2].split(",") if "+" in flag
 }
+AVX512 = "avx512dq" in FEATURES
 
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 inlined: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(

@@ -30,8 +30,8 @@ from tailrace.kernels.cpu.formats import (
     widen_float16,
 )
 from tailrace.kernels.cpu.native import (
+    AVX512,
     F32,
-    FEATURES,
     I8,
     I16,
     I32,
@@ -61,7 +61,7 @@ from tailrace.kernels.cpu.vector import (
 FORMATS = [*FLOAT_FORMATS.values(), *QUANTIZED_FORMATS.values(), MXFP4]
 # Vectors of running sums that fit in registers, beside the operands. Without AVX-512 a tile takes
 # the two halves of its panel one after the other.
-SUMS, TILE_ROWS = (24, 12) if "avx512f" in FEATURES else (5, 5)
+SUMS, TILE_ROWS = (24, 12) if AVX512 else (5, 5)
 LINE = 64  # bytes
 
 
