@@ -14,6 +14,7 @@ from tailrace.kernels.triton.gpu import Gpu, await_inputs, dot
 from tailrace.kernels.triton.pointwise import tanh
 from tailrace.kernels.triton.rotary import PAGE, cache_offset
 
+WAVES = 4  # of programs: enough to even out unequal tasks, and cheap when most find none
 LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in base 2
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a part with no visible key makes no NaN
 
@@ -52,25 +53,19 @@ def attend_block(
     return total, new_peak, mass * fade + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["positions", "tables", "table_stride"])
-def attention_kernel(
-    queries: tl.tensor, cache: tl.tensor, sinks: tl.tensor, partials: tl.tensor, log_masses: tl.tensor,
-    totals: tl.tensor, tasks: tl.tensor, first_partials: tl.tensor,
+@triton.jit
+def run_task(
+    task: tl.tensor, kv_head: tl.tensor, queries: tl.tensor, cache: tl.tensor, sinks: tl.tensor,
+    partials: tl.tensor, log_masses: tl.tensor, first_partials: tl.tensor,
     positions: tl.tensor, tables: tl.tensor, table_stride: int,
     SCALE: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    SHORT: tl.constexpr, SLOTS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+    SHORT: tl.constexpr, SLOTS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A task that has all the keys of its queries overwrites them with the result."""
-    if DEPENDENT:
-        await_inputs()
-    task, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    if task >= tl.load(totals + TASKS):
-        return
-    tasks += task * 6
-    table = tables + tl.load(tasks) * table_stride
-    first_slot, end_slot = tl.load(tasks + 1), tl.load(tasks + 2)
-    first_key, end_key, part = tl.load(tasks + 3), tl.load(tasks + 4), tl.load(tasks + 5)
+    table = tables + tl.load(task) * table_stride
+    first_slot, end_slot = tl.load(task + 1), tl.load(task + 2)
+    first_key, end_key, part = tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
     cache += kv_head * (PAGE * SIZE)
 
     slot = first_slot + tl.arange(0, SLOTS)
@@ -116,6 +111,25 @@ def attention_kernel(
         tl.store(log_masses + partial, peak + tl.log2(mass), used)
 
 
+@triton.jit(do_not_specialize=["positions", "tables", "table_stride"])
+def attention_kernel(
+    totals: tl.tensor, tasks: tl.tensor, queries: tl.tensor, cache: tl.tensor, sinks: tl.tensor,
+    partials: tl.tensor, log_masses: tl.tensor, first_partials: tl.tensor,
+    positions: tl.tensor, tables: tl.tensor, table_stride: int,
+    SCALE: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SHORT: tl.constexpr,
+    SLOTS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    if DEPENDENT:
+        await_inputs()
+    for index in range(tl.program_id(1), tl.load(totals + TASKS), tl.num_programs(1)):
+        run_task(
+            tasks + index * 6, tl.program_id(0), queries, cache, sinks, partials, log_masses, first_partials,
+            positions, tables, table_stride,
+            SCALE, SOFT_CAP, WINDOW, GROUP, KV_HEADS, SIZE, SHORT, SLOTS, KEYS, COLUMNS,
+        )  # fmt: skip
+
+
 @triton.jit
 def merge_kernel(
     out: tl.tensor, partials: tl.tensor, log_masses: tl.tensor,
@@ -157,12 +171,15 @@ class Tile(NamedTuple):
 
 def choose_tile(gpu: Gpu, short: bool, columns: int, itemsize: int) -> Tile:
     """Hopper's matrix units take 64 slots at a time. Decoding leaves most empty, but waits for memory anyway."""
-    if itemsize == 4 or columns > 256:
-        return Tile(32 if columns <= 64 else 16, 32 if columns <= 128 else 16, 4, 2 if columns <= 256 else 1)
-    slots = 64 if short or (columns == 256 and gpu.shared_bytes < 160_000) else 128
-    keys = 64 if columns <= 128 else 32
-    fits_three = (slots + 3 * 2 * keys) * columns * itemsize <= gpu.shared_bytes
-    return Tile(slots, keys, slots // 16, 5 if fits_three else 3)
+    keys = min(max(16_384 // (columns * itemsize), 16), 64)
+    if itemsize == 4:
+        return Tile(32 if columns <= 64 else 16, min(keys, 32), 4, 2 if columns <= 256 else 1)
+    # A page's number is loaded before its keys, so five stages keep two blocks of keys in flight.
+    if columns > 256:
+        return Tile(16, keys, 4, 5)
+    if columns == 256 and gpu.shared_bytes < 160_000:
+        return Tile(64, keys, 4, 3)
+    return Tile(64, keys, 4, 5) if short else Tile(128, keys, 8, 5)
 
 
 def attend(
@@ -184,8 +201,8 @@ def attend(
         partials = queries.new_empty(plan.partials, layer.heads, layer.head_size, dtype=torch.float32)
         log_masses = partials.new_empty(plan.partials, layer.heads)
         gpu.launch(
-            attention_kernel, (len(plan.tasks) * layer.kv_heads,),
-            queries, cache, layer.sinks, partials, log_masses, plan.totals, plan.tasks, plan.first_partials,
+            attention_kernel, (layer.kv_heads, min(len(plan.tasks), WAVES * wanted_tasks)),
+            plan.totals, plan.tasks, queries, cache, layer.sinks, partials, log_masses, plan.first_partials,
             batch.positions, tables, tables.stride(0),
             SCALE=layer.scale, SOFT_CAP=layer.soft_cap or None, WINDOW=window,
             GROUP=group, KV_HEADS=layer.kv_heads, SIZE=layer.head_size,

@@ -65,7 +65,7 @@ class TritonKernels(Kernels):
         quantization: Quantization | None = None,
         count: int = 1,
     ) -> Linear:
-        return weights.pack(matrices, activation, quantization, count, self.device, self.dtype)
+        return weights.pack(self.gpu, matrices, activation, quantization, count, self.device, self.dtype)
 
     def page_bytes(self, attention: Attention) -> int:
         return math.prod(cache_shape(attention, 1)) * self.cache_dtype.itemsize

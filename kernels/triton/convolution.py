@@ -84,10 +84,10 @@ def save_inputs_kernel(
         tl.store(target + tap * CHANNELS + channel, inputs, live)
 
 
-def convolve(gpu: Gpu, x: Tensor, layer: DeltaNet, state: Tensor, batch: Batch) -> Tensor:
-    """Returns float32 queries, keys and values, and leaves each sequence's last inputs in its state."""
+def convolve(gpu: Gpu, x: Tensor, layer: DeltaNet, state: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor:
+    """Returns queries, keys and values, and leaves each sequence's last inputs in its state."""
     (taps, channels), tables = layer.convolution.shape, batch.page_tables[layer.group]
-    out = x.new_empty(len(x), channels, dtype=torch.float32)
+    out = x.new_empty(len(x), channels, dtype=dtype)
     pages = batch.starts, batch.positions, tables, tables.stride(0)
     shape = {"TAPS": taps, "CHANNELS": channels, "STATE": layer.state_size}
     runs, lanes = gpu.runs_per_program(layer.key_size), triton.next_power_of_2(taps)

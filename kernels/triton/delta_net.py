@@ -15,6 +15,7 @@ from tailrace.kernels.triton.attention_plan import SHORT_QUERY
 from tailrace.kernels.triton.convolution import BATCH_ARGUMENTS, convolve, state_at
 from tailrace.kernels.triton.gpu import Gpu, await_inputs, dot
 
+VALUES = tl.constexpr(32)  # columns of a head's memory per program
 LEVELS = tl.constexpr(5)
 CHUNK = tl.constexpr(2**LEVELS.value)  # rows of the batch, whichever sequences they belong to
 
@@ -75,7 +76,7 @@ def delta_kernel(
     starts: tl.tensor, positions: tl.tensor, tables: tl.tensor, table_stride: int,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, CHANNELS: tl.constexpr,
     VALUE_SIZE: tl.constexpr, STATE: tl.constexpr, SHORT: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, DEPENDENT: tl.constexpr,
+    KEYS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program carries some columns of one head's memory through a sequence: a long one, if given `mixers`."""
     if DEPENDENT:
@@ -108,8 +109,8 @@ def delta_kernel(
             strength, log_decay = load_gates(
                 gates + row * stride + head, row < end, rates + head, biases + head, HEADS
             )
-            query = tl.load(queries + row * CHANNELS, in_key, 0.0)[:, None]
-            key = tl.load(keys + row * CHANNELS, in_key, 0.0)[:, None]
+            query = tl.load(queries + row * CHANNELS, in_key, 0.0).to(tl.float32)[:, None]
+            key = tl.load(keys + row * CHANNELS, in_key, 0.0).to(tl.float32)[:, None]
             memory *= tl.exp(log_decay)
             surprise = tl.load(values + row * CHANNELS, in_value, 0.0) - tl.sum(memory * key, 0)
             memory += key * (surprise * strength)[None, :]
@@ -127,38 +128,40 @@ def delta_kernel(
             row, live = row[:, None], own[:, None]
             mixer = mixers + (row * HEADS + head) * (2 * CHUNK) + lane[None, :]
             key = tl.load(keys + row * CHANNELS, live & in_key, 0.0)
+            rounded = memory.to(key.dtype)
             surprise = tl.load(values + row * CHANNELS, live & in_value, 0.0) - decay_before * dot(
-                key, memory, None
+                key, rounded, None
             )
-            writes = dot(tl.load(mixer, live & own[None, :], 0.0), surprise, None)
-            read = decay_before * dot(tl.load(queries + row * CHANNELS, live & in_key, 0.0), memory, None)
-            read = dot(tl.load(mixer + CHUNK, live & own[None, :], 0.0), writes, read)
+            writes = dot(tl.load(mixer, live & own[None, :], 0.0), surprise.to(key.dtype), None)
+            read = decay_before * dot(tl.load(queries + row * CHANNELS, live & in_key, 0.0), rounded, None)
+            read = dot(tl.load(mixer + CHUNK, live & own[None, :], 0.0), writes.to(key.dtype), read)
             tl.store(out + row * (HEADS * VALUE_SIZE), read * SCALE, live & in_value)
-            memory = dot(tl.trans(key), writes * decay_after[:, None], memory * tl.exp(tl.sum(log_decay)))
+            writes *= decay_after[:, None]
+            memory = dot(tl.trans(key), writes.to(key.dtype), memory * tl.exp(tl.sum(log_decay)))
     tl.store(state_at(state, table, position + end - start - 1, STATE) + cells, memory, in_memory)
 
 
 def delta_net(
     gpu: Gpu, x: Tensor, layer: DeltaNet, state: Tensor, batch: Batch, dtype: torch.dtype
 ) -> Tensor:
-    mixed = convolve(gpu, x, layer, state, batch)
+    mixed = convolve(gpu, x, layer, state, batch, dtype)
     (rows, channels), heads, tables = mixed.shape, layer.value_heads, batch.page_tables[layer.group]
     inputs = mixed, x[:, channels:], x.stride(0), layer.decay_rate, layer.decay_bias
     shape = {"KEY_HEADS": layer.key_heads, "HEADS": heads, "KEY_SIZE": layer.key_size, "CHANNELS": channels}
     shape["KEYS"] = max(triton.next_power_of_2(layer.key_size), 16)
     out = x.new_zeros(rows, heads * layer.value_size, dtype=dtype)
 
-    def carry(mixers: Tensor | None, values: int) -> None:
+    def carry(mixers: Tensor | None) -> None:
         gpu.launch(
-            delta_kernel, (triton.cdiv(layer.value_size, values), heads, len(batch.starts) - 1), out, state, mixers, *inputs,
+            delta_kernel, (triton.cdiv(layer.value_size, VALUES.value), heads, len(batch.starts) - 1), out, state, mixers, *inputs,
             batch.starts, batch.positions, tables, tables.stride(0), **shape,
-            VALUE_SIZE=layer.value_size, STATE=layer.state_size, SHORT=SHORT_QUERY, VALUES=values, num_stages=2,
+            VALUE_SIZE=layer.value_size, STATE=layer.state_size, SHORT=SHORT_QUERY,  num_stages=2,
         )  # fmt: skip
 
-    carry(None, 32)
+    carry(None)
     if batch.longest_query > SHORT_QUERY:
         chunks = triton.cdiv(rows, CHUNK.value)
         mixers = mixed.new_empty(chunks * CHUNK.value, heads, 2, CHUNK.value)
         gpu.launch(chunk_kernel, (chunks, heads), mixers, *inputs, rows, batch.sequences, **shape)
-        carry(mixers, 32)
+        carry(mixers)
     return out

@@ -19,20 +19,21 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @dataclass(frozen=True)
 class Gpu:
+    generation: int  # the major compute capability; Hopper is 9
     multiprocessors: int
     shared_bytes: int  # the most that one program may use
-    dependent_launch: bool
     tile_elements: int = 1024  # per program of a pointwise kernel
 
     def launch(self, kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        kernel[grid](*args, DEPENDENT=self.dependent_launch, launch_pdl=self.dependent_launch, **options)
+        dependent = self.generation >= 9
+        kernel[grid](*args, DEPENDENT=dependent, launch_pdl=dependent, enable_fp_fusion=True, **options)
 
     def runs_per_program(self, width: int) -> int:
         return max(self.tile_elements // triton.next_power_of_2(width), 1)
 
 
 # The interpreter's time goes by the number of programs, so it gets few and large ones.
-INTERPRETER = Gpu(multiprocessors=2, shared_bytes=232_448, dependent_launch=False, tile_elements=8192)
+INTERPRETER = Gpu(generation=8, multiprocessors=2, shared_bytes=166_912, tile_elements=8192)
 
 
 @triton.jit
@@ -54,7 +55,7 @@ def open_gpu(device: torch.device) -> Gpu:
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     card = torch.cuda.get_device_properties(device)
-    return Gpu(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
+    return Gpu(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
 def unrounded_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from tailrace.kernels.interface.quantize import INT4_GROUP, ROTATION, hadamard
 from tailrace.kernels.triton.gpu import Gpu, await_inputs, dot
-from tailrace.kernels.triton.weights import STEP, DeviceLinear
+from tailrace.kernels.triton.weights import STEP, DeviceLinear, thread_share
 
 GROUP = tl.constexpr(INT4_GROUP)  # columns per scale, in MXFP4 too
 BAND = tl.constexpr(8)  # tiles of rows that run side by side, and so find the same weights in L2
@@ -30,23 +30,29 @@ class Routes(NamedTuple):
 
 
 @triton.jit
-def widen(
-    nibbles: tl.tensor, scales: tl.tensor, live: tl.tensor, OUTPUTS: tl.constexpr, DTYPE: tl.constexpr
+def load_codes(
+    weights: tl.tensor, line: tl.tensor, live: tl.tensor, BYTES: tl.constexpr, SHARE: tl.constexpr
 ) -> tl.tensor:
-    """The values of two groups of 4-bit codes. Placing their bits in a float is faster than converting."""
-    first, second = tl.load(scales, live, 0), tl.load(scales + OUTPUTS, live, 0)
-    in_first = tl.arange(0, 2 * GROUP)[None, :] < GROUP
-    bits = nibbles.to(tl.uint16)
-    if first.dtype == tl.uint8:
+    """Undoes `in_thread_order`, which the compiler does by renaming registers."""
+    codes = tl.load(weights + line * BYTES + tl.arange(0, BYTES), live, 0)
+    codes = codes.reshape(line.shape[0], 4, BYTES // (4 * SHARE), SHARE)
+    return codes.permute(0, 2, 1, 3).reshape(line.shape[0], BYTES)
+
+
+@triton.jit
+def widen(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The values of 4-bit codes. Placing their bits in a float is faster than converting them."""
+    bits = tl.join(codes & 15, codes >> 4).to(tl.uint16).reshape(codes.shape[0], scales.shape[1], GROUP)
+    scales = scales[:, :, None]
+    if scales.dtype == tl.uint8:
         # E2M1 is float16 with fewer bits and an exponent that is 14 lower.
         values = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True) * 16384.0
-        exponents = tl.where(in_first, first.to(tl.int32) << 23, second.to(tl.int32) << 23)
-        values = values.to(tl.float32) * exponents.to(tl.float32, bitcast=True)
+        values = values.to(tl.float32) * (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif DTYPE == tl.bfloat16:
-        values = ((bits | 0x4300).to(tl.bfloat16, bitcast=True) - 136.0) * tl.where(in_first, first, second)
+        values = ((bits | 0x4300).to(tl.bfloat16, bitcast=True) - 136.0) * scales
     else:
-        values = ((bits | 0x6400).to(tl.float16, bitcast=True) - 1032.0) * tl.where(in_first, first, second)
-    return values.to(DTYPE)
+        values = ((bits | 0x6400).to(tl.float16, bitcast=True) - 1032.0) * scales
+    return values.reshape(codes.shape[0], 2 * codes.shape[1])
 
 
 @triton.jit(do_not_specialize=["rows", "x_rows", "row_tiles"])
@@ -54,7 +60,7 @@ def matmul_kernel(
     out: tl.tensor, x: tl.tensor, x_stride: int, x_rows: int, rows: int, row_tiles: int,
     weights: tl.tensor, scales: tl.tensor, biases: tl.tensor,
     counts: tl.tensor, members: tl.tensor, factors: tl.tensor,
-    FORMAT: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, EXPERTS: tl.constexpr, SPLITS: tl.constexpr,
+    FORMAT: tl.constexpr, SHARE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, EXPERTS: tl.constexpr, SPLITS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     if DEPENDENT:
@@ -82,27 +88,21 @@ def matmul_kernel(
     x += (row % x_rows).to(tl.int64) * x_stride
 
     STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
-    WIDTH: tl.constexpr = DEPTH // 2 if FORMAT == "int4" or FORMAT == "mxfp4" else DEPTH
-    inner = tl.arange(0, WIDTH)
     total = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
     for step in range(STEPS * split // SPLITS, STEPS * (split + 1) // SPLITS):
-        column = step * DEPTH + inner[:, None]
-        inputs = tl.load(x + column, live & (column < INPUTS), 0.0)
+        column = step * DEPTH + tl.arange(0, DEPTH)
+        inputs = tl.load(x + column[:, None], live & (column[:, None] < INPUTS), 0.0)
+        line = (expert * STEPS + step) * OUTPUTS + output
         if FORMAT == "plain":
-            across = step * DEPTH + inner[None, :]
             block = tl.load(
-                weights + (expert * OUTPUTS + output) * INPUTS + across, wanted & (across < INPUTS), 0.0
+                weights + (expert * OUTPUTS + output) * INPUTS + column, wanted & (column < INPUTS), 0.0
             )
+        elif FORMAT == "int8":
+            block = load_codes(weights, line, wanted, DEPTH, SHARE)
         else:
-            first = (expert * STEPS + step) * OUTPUTS
-            block = tl.load(weights + (first + output) * WIDTH + inner[None, :], wanted, 0)
-        if WIDTH == DEPTH:
-            total = dot(block.to(inputs.dtype), inputs, total)
-        else:
-            groups = scales + first * 4 + output
-            total = dot(widen(block & 15, groups, wanted, OUTPUTS, inputs.dtype), inputs, total)
-            inputs = tl.load(x + column + WIDTH, live & (column + WIDTH < INPUTS), 0.0)
-            total = dot(widen(block >> 4, groups + 2 * OUTPUTS, wanted, OUTPUTS, inputs.dtype), inputs, total)
+            groups = tl.load(scales + line * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP), wanted, 0)
+            block = widen(load_codes(weights, line, wanted, DEPTH // 2, SHARE), groups, inputs.dtype)
+        total = dot(block.to(inputs.dtype), inputs, total)
 
     if FORMAT == "int8":
         total *= tl.load(scales + expert * OUTPUTS + output, wanted, 0.0)
@@ -135,7 +135,10 @@ def multiply(
         x = (x.reshape(-1, ROTATION) @ rotation(x.device, x.dtype)).view(x.shape)
     experts, outputs = len(linear.weights), linear.outputs * (1 + linear.activation.gated)
     rows = routes.pairs if routes else len(x)
-    height = 16 if rows <= 16 * experts or x.itemsize == 4 else 64 if rows <= 128 * experts else 128
+    if rows <= 16 * experts or x.itemsize == 4:
+        height = 16
+    else:
+        height = 128 if rows > 128 * experts and gpu.shared_bytes > 160_000 else 64
     columns, depth = 128 if height == 128 else 64, 64 if linear.format == "plain" else STEP
     row_tiles, column_tiles, splits = triton.cdiv(rows, height), triton.cdiv(outputs, columns), 1
     if routes:
@@ -148,7 +151,7 @@ def multiply(
         matmul_kernel, (row_tiles * column_tiles, splits),
         out, x, x.stride(0), len(x), routes.members.shape[1] if routes else rows, row_tiles,
         linear.weights, linear.scales, linear.biases, *(routes[:2] if routes else (None, None)), factors,
-        FORMAT=linear.format, INPUTS=x.shape[1], OUTPUTS=outputs, EXPERTS=experts, SPLITS=splits,
+        FORMAT=linear.format, SHARE=thread_share(gpu, linear.weights), INPUTS=x.shape[1], OUTPUTS=outputs, EXPERTS=experts, SPLITS=splits,
         ROWS=height, COLUMNS=columns, DEPTH=depth, LANES=triton.next_power_of_2(experts),
         num_warps=columns // 16, num_stages=min(gpu.shared_bytes // stage_bytes, 4),
     )  # fmt: skip

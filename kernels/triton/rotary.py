@@ -38,12 +38,12 @@ def load_heads(
         x *= shrink * tl.load(weight + column, column < SIZE, 0.0)
     if rotary is not None:
         turns = live & (column < 2 * HALF)
-        partner = tl.where(column < HALF, column + HALF, column - HALF)
+        partner = (column + HALF) % (2 * HALF)
         other = tl.load(heads + partner, turns, 0.0).to(tl.float32)
         if weight is not None:
             other *= shrink * tl.load(weight + partner, column < 2 * HALF, 0.0)
         angles = rotary + tl.load(rotary_rows, live, 0).to(tl.int64) * (2 * HALF)
-        angles += tl.where(column < HALF, column, column - HALF)
+        angles += column % HALF
         sine = tl.load(angles + HALF, turns, 0.0)
         x = x * tl.load(angles, turns, 1.0) + other * tl.where(column < HALF, -sine, sine)
     return x

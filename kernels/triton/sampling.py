@@ -94,6 +94,7 @@ def find_floor(
     A bisection whose ends move on to actual values, so that it takes about log2(count) rounds.
     """
     pivot = low
+    high = tl.cast(high, tl.float32)
     while low < high:
         weight = tl.full((BLOCK,), 0.0, tl.float32)
         above = tl.full((BLOCK,), float("inf"), tl.float32)

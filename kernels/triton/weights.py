@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tailrace.kernels.interface import Activation, Linear, Matrix, Mxfp4, Quantization
 from tailrace.kernels.interface.quantize import INT4_GROUP, quantize
+from tailrace.kernels.triton.gpu import Gpu
 
 STEP = 128  # columns of a packed matrix that are read together
 QUANTIZED_AT_ONCE = 2**24  # elements, which bounds the memory that loading needs
@@ -21,12 +22,14 @@ Format = Literal["plain", "int8", "int4", "mxfp4"]
 class DeviceLinear(Linear):
     """Packed weights are [count, steps, outputs, bytes], so that a tile is one run of memory.
 
-    Byte i of a 4-bit step holds column i in its low half and column i + STEP / 2 in its high half.
+    Two 4-bit codes share a byte, the first in its low half.
     """
 
     format: Format
     weights: Tensor  # plain: [count, outputs, inputs]
-    scales: Tensor | None  # [count, groups, outputs]; one group for int8, exponents for MXFP4
+    scales: (
+        Tensor | None
+    )  # int8: [count, outputs, 1]; int4 and MXFP4's exponents: [count, steps, outputs, groups]
     biases: Tensor | None  # float32 [count, outputs]
     narrow_bias: Tensor | None  # the first bias in the type of the weights, as cuBLAS wants it
 
@@ -36,31 +39,36 @@ def in_steps(columns: Tensor, size: int) -> Tensor:
     return functional.pad(columns, (0, -columns.shape[1] % size)).unflatten(1, (-1, size)).transpose(0, 1)
 
 
-def pack_nibbles(nibbles: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    low, high = in_steps(nibbles, STEP).chunk(2, dim=2)
-    return low | high << 4, functional.pad(scales, (0, -scales.shape[1] % (STEP // INT4_GROUP))).T
+def thread_share(gpu: Gpu, steps: Tensor) -> int:
+    """A row's codes are dealt to four threads in turn, this many bytes at a time: on Hopper, two columns."""
+    return 2 * steps.shape[-1] // STEP if gpu.generation == 9 else 4
+
+
+def in_thread_order(gpu: Gpu, steps: Tensor) -> Tensor:
+    """Puts each thread's codes side by side, so that it fetches them at once and without bank conflicts."""
+    return steps.unflatten(2, (-1, 4, thread_share(gpu, steps))).transpose(2, 3).flatten(2)
 
 
 def pack_weight(
     weight: Tensor | Mxfp4, quantization: Quantization | None, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(weight, Mxfp4):
-        codes = weight.codes.to(device)
-        return pack_nibbles(
-            torch.stack([codes & 15, codes >> 4], dim=2).flatten(1), weight.exponents.to(device)
-        )
-    if quantization is None:
+        codes, scales = weight.codes.to(device), weight.exponents.to(device)
+    elif quantization is None:
         return weight, None
-    slices = weight.split(max(QUANTIZED_AT_ONCE // weight.shape[1], 1))
-    codes, scales = map(
-        torch.cat, zip(*(quantize(rows.to(device), quantization) for rows in slices), strict=True)
-    )
-    if quantization == "int8":
-        return in_steps(codes, STEP), scales.T
-    return pack_nibbles((codes + 8).to(torch.uint8), scales.to(dtype))
+    else:
+        slices = weight.split(max(QUANTIZED_AT_ONCE // weight.shape[1], 1))
+        pieces = [quantize(rows.to(device), quantization) for rows in slices]
+        codes, scales = map(torch.cat, zip(*pieces, strict=True))
+        if quantization == "int8":
+            return in_steps(codes, STEP), scales
+        nibbles = (codes + 8).to(torch.uint8)
+        codes, scales = nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales.to(dtype)
+    return in_steps(codes, STEP // 2), in_steps(scales, STEP // INT4_GROUP)
 
 
 def pack(
+    gpu: Gpu,
     matrices: Iterable[Matrix],
     activation: Activation,
     quantization: Quantization | None,
@@ -78,8 +86,11 @@ def pack(
 
     for index, (weight, bias) in enumerate(matrices):
         packed, scales = pack_weight(weight, quantization, device, dtype)
-        put("weights", index, packed, dtype if scales is None else None)
-        put("scales", index, scales)
+        if scales is None:
+            put("weights", index, packed, dtype)
+        else:
+            put("weights", index, in_thread_order(gpu, packed))
+            put("scales", index, scales)
         put("biases", index, bias, torch.float32)
 
     kind: Format
