@@ -1,11 +1,12 @@
 """All that the engine keeps for one request."""
 
 import struct
+from functools import cached_property
 from hashlib import blake2b
 
 from tailrace.server.engine.grammar import Grammar
 from tailrace.server.engine.lookup import Lookup
-from tailrace.server.engine.penalties import Penalties, needs_penalties
+from tailrace.server.engine.penalties import Penalties, penalizes
 from tailrace.server.messages import Delta, FinishReason, Logprobs, Request
 from tailrace.server.scheduler.sequence import Sequence
 
@@ -25,16 +26,20 @@ class Generation(Sequence):
         )
         stream = blake2b(b"%d %d" % (sampling.seed, request.choice), digest_size=8)
         self.noise_stream = int.from_bytes(stream.digest())
-        self.penalties = Penalties(request) if needs_penalties(request) else None
         self.grammar: Grammar | None = None
         self.lookup: Lookup | None = None
         # Whether a token can be sampled only once the host has seen the one before it.
-        self.reads_output = request.grammar is not None or bool(
-            self.penalties and self.penalties.reads_output
-        )
+        self.reads_output = request.grammar is not None or penalizes(sampling)
         self.sampled_row = 0  # where the step in flight leaves this request's token
         self.prompt_logprobs: list[Logprobs] = []
         self.reported = self.closed = False
+
+    @cached_property
+    def penalties(self) -> Penalties | None:
+        """Made at the first token, so that a queue of long prompts costs the running streams nothing."""
+        request = self.request
+        edits = penalizes(request.sampling) or request.sampling.logit_bias or request.min_tokens
+        return Penalties(request) if edits else None
 
     @property
     def takes_drafts(self) -> bool:

@@ -4,10 +4,14 @@ from collections import Counter
 
 import numpy as np
 
-from tailrace.server.messages import Request
+from tailrace.server.messages import Request, Sampling
 
 BANNED = -1e9  # finite, so that a grammar which allows nothing but a stop token still gets one
 TOKEN, DIVISOR, OFFSET = range(3)
+
+
+def penalizes(sampling: Sampling) -> bool:
+    return bool(sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty)
 
 
 class Penalties:
@@ -18,7 +22,7 @@ class Penalties:
         self.min_length = len(request.prompt) + request.min_tokens
         self.bias = dict(sampling.logit_bias)
         self.repeated = set(request.prompt) if sampling.repetition_penalty != 1 else set()
-        self.reads_output = bool(self.repeated or sampling.presence_penalty or sampling.frequency_penalty)
+        self.reads_output = penalizes(sampling)
         self.counts: Counter[int] = Counter()
         self.counted = len(request.prompt)
         self.slots: dict[int, int] = {}
@@ -51,9 +55,3 @@ class Penalties:
         divisor = sampling.repetition_penalty if count or token in self.repeated else 1.0
         penalty = sampling.presence_penalty + sampling.frequency_penalty * count if count else 0.0
         self.table[slot] = token, divisor, self.bias.get(token, 0.0) - penalty
-
-
-def needs_penalties(request: Request) -> bool:
-    sampling = request.sampling
-    penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    return bool(penalized or sampling.logit_bias or (request.min_tokens and request.stop_token_ids))

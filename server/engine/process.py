@@ -5,13 +5,11 @@ import os
 import select
 import signal
 import sys
-import tempfile
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from threading import Lock, Thread
 from typing import NoReturn
-from uuid import uuid4
 
 from tailrace.models.errors import CheckpointError
 from tailrace.server.engine.child import Assignment, Child
@@ -51,8 +49,9 @@ def exit_with_rank(rank: Child, parent: Parent) -> None:
 
 
 def lead(assignment: Assignment, parent: Parent) -> None:
-    rendezvous = os.path.join(tempfile.gettempdir(), f"tailrace-{uuid4()}")
-    assignment = assignment._replace(rendezvous=rendezvous)
+    if assignment.config.tensor_parallel_size > 1:
+        # A file without a name, so that nothing is left of it however the ranks end.
+        assignment = assignment._replace(rendezvous=f"/proc/{os.getpid()}/fd/{os.memfd_create('ranks')}")
     others = [Child(assignment._replace(rank=n)) for n in range(1, assignment.config.tensor_parallel_size)]
     for rank in others:
         Thread(target=exit_with_rank, args=(rank, parent), daemon=True).start()

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import socket
 from multiprocessing.connection import Connection
 
 import torch
@@ -24,23 +23,19 @@ class Ranks:
         if self.size == 1:
             return None
         # All ranks are on this machine, so nothing listens beyond loopback.
-        loopback = socket.if_indextoname(1)
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         backend = "nccl" if device.type == "cuda" else "gloo"
         store = distributed.FileStore(self.rendezvous, self.size)
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
         return Shard(self.rank, self.size, distributed.all_reduce)
 
     def least(self, value: int, device: torch.device) -> int:
-        """What all ranks can agree on. It is their last use of the rendezvous."""
+        """What all ranks can agree on."""
         if self.size == 1:
             return value
         values = torch.tensor(value, device=device)
         distributed.all_reduce(values, distributed.ReduceOp.MIN)
-        value = int(values)
-        if self.rank == 0:
-            os.remove(self.rendezvous)
-        return value
+        return int(values)
 
     def announce(self, spans: list[Span], tokens: Tensor | None) -> None:
         """`tokens` are given if the spans lack some, which only this rank's device knows yet."""

@@ -94,6 +94,16 @@ class Startup:
             model.record_whole()
         return model
 
+    def rehearse_without_cache(self) -> None:
+        """Takes as much memory as any step will."""
+        pages = [1] * len(self.groups)
+        layout = Layout(self.groups, pages, self.length, self.max_sequences, self.step_tokens)
+        model = Model(
+            self.decoder, self.decoder.new_caches(pages), Inputs(layout, self.device, self.pipelined)
+        )
+        warm_up.rehearse_every_size(model, layout)
+        warm_up.rehearse_sampling(model, self._sampler(model), model.logit_rows)
+
     def _load(self, ranks: Ranks, report: Callable[[Progress], object]) -> Decoder:
         config, positions = self.config, self.checkpoint.spec.max_positions
         self.length = config.max_model_len or positions
@@ -140,14 +150,7 @@ class Startup:
             return int((self._free_bytes() - self.copy_bytes) * CPU_CACHE_SHARE)
         # What the largest step needs stays with torch's allocator, and so no longer counts as free.
         torch.cuda.empty_cache()
-        layout = Layout(
-            self.groups, [0] * len(self.groups), self.length, self.max_sequences, self.step_tokens
-        )
-        model = Model(
-            self.decoder, self.decoder.new_caches([1] * len(self.groups)), Inputs(layout, self.device, True)
-        )
-        warm_up.rehearse_every_size(model, layout)
-        warm_up.rehearse_sampling(model, self._sampler(model), model.logit_rows)
+        self.rehearse_without_cache()
         return self._free_bytes() - GRAPH_BYTES * (not self.config.enforce_eager)
 
     def _sampler(self, model: Model) -> Sampler:

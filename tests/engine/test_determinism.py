@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 
+from tailrace.server.engine.warm_up import rehearse_every_size
 from tailrace.server.messages import Request
 from tests.checkpoints import reference_logprobs
 from tests.engine.driver import Replies, mixed_requests, run, run_alone, start
@@ -49,6 +50,15 @@ def test_chunked_and_preempted(checkpoints, family):
     replies = run(engine, crowd())
     assert replies == alone(checkpoints(family))
     assert replies.stats.preemptions > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_after_the_warm_up_that_a_gpu_gets(checkpoints, family):
+    engine = start(checkpoints(family), pipelined=True)
+    startup = engine.drafter.startup
+    startup.rehearse_without_cache()
+    rehearse_every_size(startup.model, startup.layout)
+    assert run(engine, crowd()) == alone(checkpoints(family))
 
 
 def test_without_recordings(llama):

@@ -61,15 +61,20 @@ def test_replies_are_bit_identical_and_so_is_what_they_cache(checkpoints, family
 
 @pytest.mark.parametrize("source", ["lookup", "copy"])
 def test_with_grammars(llama, source):
-    grammars = ["start: /(abc|[0-9]{2}){5,20};/", 'start: text "!"\ntext[stop="7"]: /[0-9]*/']
+    grammars = [
+        "start: /(abc|[0-9]{2}){5,20};/",
+        "start: /[0-9]{3,}/",
+        'start: %json {"type": "array", "items": {"enum": ["abc", 12, null]}, "minItems": 3}',
+        'start: text "!"\ntext[stop="7"]: /[0-9]*/',  # cannot roll back
+    ]
     requests = [
-        Request(n, (5, 6), 50, Sampling(seed=n), stop_token_ids=(EOS,), logprobs=1, grammar=grammars[n == 0])
-        for n in range(8)
+        Request(n, (5, 6), 50, Sampling(seed=n), stop_token_ids=(EOS,), logprobs=1, grammar=grammars[n % 4])
+        for n in range(16)
     ]
     expected = run(start(llama), requests)
     replies = run(always_drafting(llama, source), with_predictions(requests, expected))
     assert replies == expected
-    assert all(reply.finish != "error" for index, reply in replies.items() if index)
+    assert all(reply.finish != "error" for reply in replies.values())
     assert replies.stats.accepted > 50
 
 
