@@ -5,6 +5,7 @@ Asyncio uses `start`, `prepare`, and `finish` or `stream`; threads use `load`, a
 
 import asyncio
 import logging
+import os
 import threading
 import time
 from collections import Counter, defaultdict
@@ -75,6 +76,7 @@ class Service:
         await asyncio.to_thread(self.load, on_progress)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.engine.fileno(), self._receive)
+        os.set_blocking(self.engine.fileno(), True)  # which uvloop undoes; long messages need it
 
     def close(self, reason: str) -> None:
         """Fails every open job and all later ones. The engine's owner still has to close the engine."""
