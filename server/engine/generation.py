@@ -38,8 +38,10 @@ class Generation(Sequence):
     def penalties(self) -> Penalties | None:
         """Made at the first token, so that a queue of long prompts costs the running streams nothing."""
         request = self.request
-        edits = penalizes(request.sampling) or request.sampling.logit_bias or request.min_tokens
-        return Penalties(request) if edits else None
+        bans = request.min_tokens and request.stop_token_ids
+        return (
+            Penalties(request) if bans or request.sampling.logit_bias or penalizes(request.sampling) else None
+        )
 
     @property
     def takes_drafts(self) -> bool:

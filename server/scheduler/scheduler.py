@@ -21,7 +21,7 @@ class Budget:
         self.rows = rows
         self.work = work
         self.row_share = -(-rows // tenants)
-        self.work_share = work / tenants
+        self.work_share = max(work / tenants, LEAST_WORK)
 
     def affords(self, row_work: float) -> int:
         return max(int(min(self.rows, self.row_share, min(self.work, self.work_share) / row_work)), 0)

@@ -98,6 +98,15 @@ def test_tenants_take_turns_at_a_single_slot():
     assert [simulation.step()[0].sequence.request.tenant for _ in range(6)] == [1, 2, 3, 1, 2, 1]
 
 
+def test_more_tenants_than_a_step_has_rows_are_still_admitted_beside_a_stream():
+    simulation = Simulation([FULL], step_tokens=64, costs=StepCosts(1000, row_seconds=0.01))
+    simulation.add([0], 100)
+    simulation.step()
+    for tenant in range(100):
+        simulation.add([1, 2, 3], 1, tenant=tenant)
+    assert len(simulation.step()) == 8
+
+
 def test_a_long_prompt_is_cut_by_cost_only_while_others_stream():
     costs = StepCosts(context_per_row=400, floor_seconds=0.014, row_seconds=0.0014)
     simulation = Simulation([WINDOW], length=2000, step_tokens=512, costs=costs)
