@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from tailrace.models.errors import CheckpointError
 from tailrace.models.rotary import Rotary
 from tailrace.models.sharding import Shard, shard_spec
 from tailrace.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, ModelSpec, NormSpec, find
+from tailrace.models.storage import temporary
 from tailrace.models.weights import MatrixSpec, Projection, Weight
 
 Progress = Callable[[float], object]
@@ -110,7 +112,10 @@ def _pack(
 def _matrix(checkpoint: Checkpoint, spec: MatrixSpec) -> Matrix:
     def stack(weights: Sequence[Weight], last_row_dim: int = -2) -> Tensor:
         bands = [checkpoint.read(weight).flatten(0, last_row_dim) for weight in weights]
-        return bands[0] if len(bands) == 1 else torch.cat(bands)
+        if len(bands) == 1:
+            return bands[0]
+        dtype = reduce(torch.promote_types, (band.dtype for band in bands))
+        return torch.cat(bands, out=temporary(sum(map(len, bands)), *bands[0].shape[1:], dtype=dtype))
 
     weight = Mxfp4(stack(spec.bands), stack(spec.exponents)) if spec.exponents else stack(spec.bands)
     return Matrix(weight, stack(spec.biases, -1) if spec.biases else None)

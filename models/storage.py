@@ -5,10 +5,12 @@ import pickle
 import re
 import zipfile
 from collections.abc import Callable
+from math import prod
 from pathlib import Path
 from typing import NamedTuple
 from zlib import crc32
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -29,6 +31,11 @@ DTYPES = {
 FP8_SCALES = "_scale_inv"
 # Pages of a mapped file count as the process's memory until it is closed.
 MAPPED_SHARE = 0.04
+
+
+def temporary(*shape: int, dtype: torch.dtype) -> Tensor:
+    """NumPy's memory. glibc does not reuse torch's aligned blocks, so each layer would leave one resident."""
+    return torch.from_numpy(np.empty(prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 class Entry(NamedTuple):
@@ -59,7 +66,7 @@ class TensorFiles:
         if tensor.dtype == torch.float8_e4m3fn and self._fp8_block:
             rows, columns = self._fp8_block
             scales = self._map(weight.name + FP8_SCALES, weight.expert).float()
-            tensor = tensor.float()
+            tensor = temporary(*tensor.shape, dtype=torch.float32).copy_(tensor)
             for band, row in zip(tensor.split(rows), scales, strict=True):
                 band *= row.repeat_interleave(columns)[: band.shape[1]]
         return tensor

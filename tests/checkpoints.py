@@ -115,7 +115,6 @@ FAMILIES = {
         "head_dim": 16,
         "num_local_experts": 5,
         "num_experts_per_tok": 2,
-        "swiglu_limit": 1.5,
         "rope_parameters": STRETCHED | {"rope_type": "yarn", "truncate": False},
     },
     "qwen3_5": HYBRID | {"model_type": "qwen3_5_text"},
@@ -141,7 +140,9 @@ def randomize(model):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim > 1:
+        if name.endswith("gate_up_proj_bias"):
+            tensor.copy_(noise * 4)  # so that gpt-oss's clamp matters
+        elif tensor.ndim > 1:
             tensor.copy_(noise * (0.5 if "conv1d" in name else 0.12))
         elif name.endswith("A_log"):
             tensor.copy_(noise - 3)  # slow decay, so that old state matters

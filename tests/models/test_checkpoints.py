@@ -31,6 +31,7 @@ LONGROPE = FAMILIES["phi3"]["rope_parameters"]
         ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False, "n_inner": 50}),
         ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
+        ("gpt_oss", {"swiglu_limit": 1.5}),
         ("phi", {"tie_word_embeddings": True}),
         ("phi3", {"sliding_window": WINDOW}),
         ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 2}),
