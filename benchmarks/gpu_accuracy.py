@@ -1,4 +1,4 @@
-"""The stages of gpu_check.py that compare results: kernels with the reference, the engine with transformers."""
+"""The stages of gpu_check.py that compare kernels with the reference and the engine with transformers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -89,17 +89,25 @@ def generate(engine: Engine, requests: list[Request]) -> dict[int, list[Delta]]:
 
 
 def engine_logprobs(config: EngineConfig, rehearse: bool) -> Iterator[tuple[list[int], list[float]]]:
-    """Each request's tokens, and the logprobs of its reply. Long prompts share a prefix and take two steps."""
+    """Each request's tokens, and its last logprobs. Long prompts share a prefix and take two steps."""
     generator = torch.Generator().manual_seed(0)
     text = torch.randint(3, checkpoints.VOCAB_SIZE, (700,), generator=generator).tolist()
-    prompts = [text[:10]] if rehearse else [text[:650], text[:600] + text[:40], text[5:40], text[-1:]]
+    prompts = [text[:16]] if rehearse else [text[:650], text[:600] + text[:40], text[5:40], text[-1:]]
     requests = [
-        Request(index, tuple(prompt), 3 if rehearse else 40, Sampling(top_k=40, seed=index), logprobs=0)
+        Request(
+            index,
+            tuple(prompt),
+            2 if rehearse else 40,
+            Sampling(top_k=40, seed=index),
+            logprobs=0,
+            score_prompt=index == 0,
+        )
         for index, prompt in enumerate(prompts)
     ]
     for index, deltas in generate(Engine(config, pipelined=True), requests).items():
         reply = [token for delta in deltas for token in delta.tokens]
-        yield prompts[index] + reply, [entry.chosen for delta in deltas for entry in delta.logprobs]
+        scores = [entry.chosen for delta in deltas for entry in delta.prompt_logprobs + delta.logprobs]
+        yield prompts[index] + reply, scores
 
 
 def against_transformers(family: str, rehearse: bool) -> Iterator[Row]:
@@ -110,7 +118,11 @@ def against_transformers(family: str, rehearse: bool) -> Iterator[Row]:
         load = partial(AutoModelForCausalLM.from_pretrained, folder, **plain)
         exact, rounded = load(dtype=torch.float32), load(dtype=getattr(torch, narrow))
         base = EngineConfig(
-            folder, backend="triton", max_num_seqs=4, max_num_batched_tokens=512, kv_cache_memory_bytes=2**26
+            folder,
+            backend="triton",
+            max_num_seqs=1 if rehearse else 4,
+            max_num_batched_tokens=512,
+            kv_cache_memory_bytes=2**26,
         )
         for dtype, eager in ("float32", True), ("float32", False), (narrow, False):
             ours, theirs = [], []

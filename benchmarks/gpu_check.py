@@ -12,8 +12,6 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[1:1] = [str(ROOT), str(ROOT / "tests")]
-
 SECONDS = 460  # whatever has not finished by then fails, so that the table comes within eight minutes
 STAGE_SECONDS = 200
 
@@ -93,6 +91,7 @@ def main() -> None:
     if rehearse:  # Triton and torch read these on import
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
+    sys.path[1:1] = [str(ROOT), str(ROOT / "tests")]
     import gpu_accuracy
     import gpu_speed
     import torch

@@ -1,4 +1,4 @@
-"""The GPU back end: Triton kernels, cuBLAS and CUDA graphs. On CPU tensors it runs in Triton's interpreter."""
+"""The GPU back end: Triton kernels, cuBLAS and CUDA graphs. On a CPU it runs in Triton's interpreter."""
 
 from tailrace.kernels.triton.backend import TritonKernels
 

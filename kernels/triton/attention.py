@@ -170,7 +170,7 @@ class Tile(NamedTuple):
 
 
 def choose_tile(gpu: Gpu, short: bool, columns: int, itemsize: int) -> Tile:
-    """Hopper's matrix units take 64 slots at a time. Decoding leaves most empty, but waits for memory anyway."""
+    """Hopper's matrix units take 64 slots at a time. Decoding fills few, but waits for memory anyway."""
     keys = min(max(16_384 // (columns * itemsize), 16), 64)
     if itemsize == 4:
         return Tile(32 if columns <= 64 else 16, min(keys, 32), 4, 2 if columns <= 256 else 1)
@@ -211,8 +211,9 @@ def attend(
         )  # fmt: skip
         runs = gpu.runs_per_program(4 * columns)
         head_blocks = triton.cdiv(layer.heads, runs)
+        programs = min(len(plan.merges), triton.cdiv(4 * gpu.multiprocessors, head_blocks))
         gpu.launch(
-            merge_kernel, (min(len(plan.merges), triton.cdiv(4 * gpu.multiprocessors, head_blocks)), head_blocks),
+            merge_kernel, (programs, head_blocks),
             queries, partials, log_masses, plan.totals, plan.merges, plan.first_partials,
             HEADS=layer.heads, SIZE=layer.head_size, RUNS=runs, PARTS=16, COLUMNS=columns,
         )  # fmt: skip

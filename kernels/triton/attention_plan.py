@@ -1,6 +1,6 @@
 """Cuts a step's attention into tasks of similar size, on the device, once for all layers of a kind.
 
-A slot is one query head of one row, counted within one KV head: slot = row * GROUP + head. A span is a run
+A slot is one query head of one row, counted within one KV head: slot = row * group + head. A span is a run
 of slots and the keys they read. Each sequence has its own span, and neighbours with a common prefix have one
 more, together, for that prefix. A task is one tile of a span's slots and one part of its keys. A row whose
 keys are in several parts gets a partial result from each, and is listed for merging.
@@ -22,6 +22,8 @@ SMALLEST_PART = tl.constexpr(128)  # keys
 SHORTEST_PREFIX = tl.constexpr(8)  # pages
 NEIGHBOURS = tl.constexpr(32)  # the sequences of one program, and so the most that share one span
 NO_WINDOW = 2**30
+
+VARYING = ["starts", "positions", "count", "fewest", "most", "window", "group", "slots"]
 
 # The totals of a plan.
 WORK, TASKS, MERGES, PARTIALS = map(tl.constexpr, range(4))
@@ -51,13 +53,13 @@ class Plan(NamedTuple):
 
 @triton.jit
 def query_of(
-    starts: tl.tensor, positions: tl.tensor, sequence: tl.tensor, count: int, FEWEST: tl.constexpr, MOST: tl.constexpr
+    starts: tl.tensor, positions: tl.tensor, sequence: tl.tensor, count: int, fewest: int, most: int
 ) -> tl.tuple:  # fmt: skip
-    """The first row, number of rows and first position of each sequence. Those of another plan have no rows."""
+    """Each sequence's first row, number of rows and first position. Those of another plan have no rows."""
     exists = (sequence >= 0) & (sequence < count)
     start = tl.load(starts + sequence, exists, 0)
     rows = tl.load(starts + sequence + 1, exists, 0) - start
-    rows = tl.where((rows >= FEWEST) & (rows <= MOST), rows, 0)
+    rows = tl.where((rows >= fewest) & (rows <= most), rows, 0)
     return start, rows, tl.load(positions + start, rows > 0, 0)
 
 
@@ -74,23 +76,23 @@ def common_pages(tables: tl.tensor, table_stride: int, limit: tl.tensor) -> tl.t
     return limit
 
 
-@triton.jit(do_not_specialize=["starts", "positions", "count", "tables", "table_stride"])
+@triton.jit(do_not_specialize=[*VARYING, "tables", "table_stride"])
 def share_kernel(
     totals: tl.tensor, prefixes: tl.tensor, starts: tl.tensor, positions: tl.tensor, count: int,
     tables: tl.tensor, table_stride: int,
-    SHARES: tl.constexpr, FEWEST: tl.constexpr, MOST: tl.constexpr, WINDOW: tl.constexpr,
-    GROUP: tl.constexpr, SLOTS: tl.constexpr, DEPENDENT: tl.constexpr,
+    fewest: int, most: int, window: int, group: int, slots: int,
+    SHARES: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Finds each sequence's shared keys, and for the first of the sharers all their rows. Totals the work."""
     if DEPENDENT:
         await_inputs()
     lane = tl.arange(0, NEIGHBOURS)
     sequence = tl.program_id(0) * NEIGHBOURS + lane
-    _start, rows, position = query_of(starts, positions, sequence, count, FEWEST, MOST)
+    _start, rows, position = query_of(starts, positions, sequence, count, fewest, most)
     prefix = lane * 0
     shared_rows = lane * 0
     if SHARES:
-        _start, _rows, previous = query_of(starts, positions, sequence - 1, count, FEWEST, MOST)
+        _start, _rows, previous = query_of(starts, positions, sequence - 1, count, fewest, most)
         limit = tl.where(lane > 0, tl.minimum(position, previous) // PAGE, 0)
         link = common_pages(tables + sequence * table_stride, table_stride, limit)
         # Linked sequences share only what all of them have, so a link far shorter than the next is cut.
@@ -99,13 +101,13 @@ def share_kernel(
         linked = (link >= SHORTEST_PREFIX) & (2 * link >= nearby)
         chain = tl.cumsum(1 - linked.to(tl.int32), 0)
         together = chain[:, None] == chain[None, :]
-        prefix = tl.min(tl.where(together & linked[None, :], link[None, :] * PAGE, WINDOW), 1) % WINDOW
+        prefix = tl.min(tl.where(together & linked[None, :], link[None, :] * PAGE, 2**30), 1) % 2**30
         shared_rows = tl.where(linked | (prefix == 0), 0, tl.sum(tl.where(together, rows[None, :], 0), 1))
     tl.store(prefixes + 2 * sequence, prefix, sequence < count)
     tl.store(prefixes + 2 * sequence + 1, shared_rows, sequence < count)
-    keys = tl.minimum(position - prefix, WINDOW - 1) + rows
-    work = tl.cdiv(rows * GROUP, SLOTS) * tl.cdiv(keys, SMALLEST_PART)
-    work += tl.cdiv(shared_rows * GROUP, SLOTS) * tl.cdiv(prefix, SMALLEST_PART)
+    keys = tl.minimum(position - prefix, window - 1) + rows
+    work = tl.cdiv(rows * group, slots) * tl.cdiv(keys, SMALLEST_PART)
+    work += tl.cdiv(shared_rows * group, slots) * tl.cdiv(prefix, SMALLEST_PART)
     tl.atomic_add(totals + WORK, tl.sum(work))
 
 
@@ -119,56 +121,58 @@ def reserve(total: tl.tensor, amounts: tl.tensor) -> tl.tensor:
 def list_tasks(
     totals: tl.tensor, tasks: tl.tensor, sequence: tl.tensor, start: tl.tensor, rows: tl.tensor,
     position: tl.tensor, first_key: tl.tensor, end_key: tl.tensor, first_part: tl.tensor, parts: tl.tensor,
-    WINDOW: tl.constexpr, GROUP: tl.constexpr, SLOTS: tl.constexpr, KEYS: tl.constexpr,
+    window: int, group: int, slots: int, tile_keys: int,
 ) -> None:  # fmt: skip
     """Lists the tasks of one span per sequence. The last tiles read the most keys, so they come first."""
-    tiles = tl.cdiv(rows * GROUP, SLOTS)
+    tiles = tl.cdiv(rows * group, slots)
     first_task = reserve(totals + TASKS, tiles * parts)
     for done in range(0, tl.max(tiles * parts), 8):
         index = done + tl.arange(0, 8)[:, None]
         live = index < tiles * parts
         part = index % parts
-        slot = (tiles - 1 - index // parts) * SLOTS
-        end_slot = tl.minimum(slot + SLOTS, rows * GROUP)
-        low = tl.maximum(first_key, position + slot // GROUP - WINDOW + 1)
-        high = tl.minimum(end_key, position + (end_slot - 1) // GROUP + 1)
-        blocks = tl.cdiv(high, KEYS) - low // KEYS
+        slot = (tiles - 1 - index // parts) * slots
+        end_slot = tl.minimum(slot + slots, rows * group)
+        low = tl.maximum(first_key, position + slot // group - window + 1)
+        high = tl.minimum(end_key, position + (end_slot - 1) // group + 1)
+        blocks = tl.cdiv(high, tile_keys) - low // tile_keys
         task = tasks + (first_task + index) * 6
         tl.store(task, sequence[None, :], live)
-        tl.store(task + 1, start * GROUP + slot, live)
-        tl.store(task + 2, start * GROUP + end_slot, live)
-        tl.store(task + 3, tl.maximum(low, (low // KEYS + blocks * part // parts) * KEYS), live)
-        tl.store(task + 4, tl.minimum(high, (low // KEYS + blocks * (part + 1) // parts) * KEYS), live)
+        tl.store(task + 1, start * group + slot, live)
+        tl.store(task + 2, start * group + end_slot, live)
+        tl.store(task + 3, tl.maximum(low, (low // tile_keys + blocks * part // parts) * tile_keys), live)
+        tl.store(
+            task + 4, tl.minimum(high, (low // tile_keys + blocks * (part + 1) // parts) * tile_keys), live
+        )
         tl.store(task + 5, first_part + part, live)
 
 
-@triton.jit(do_not_specialize=["starts", "positions", "count"])
+@triton.jit(do_not_specialize=[*VARYING, "tile_keys", "wanted"])
 def plan_kernel(
     totals: tl.tensor, tasks: tl.tensor, merges: tl.tensor, first_partials: tl.tensor, prefixes: tl.tensor,
     starts: tl.tensor, positions: tl.tensor, count: int,
-    SHARES: tl.constexpr, FEWEST: tl.constexpr, MOST: tl.constexpr, WINDOW: tl.constexpr,
-    GROUP: tl.constexpr, SLOTS: tl.constexpr, KEYS: tl.constexpr, WANTED: tl.constexpr, DEPENDENT: tl.constexpr,
+    fewest: int, most: int, window: int, group: int, slots: int, tile_keys: int, wanted: int,
+    SHARES: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     if DEPENDENT:
         await_inputs()
     sequence = tl.program_id(0) * NEIGHBOURS + tl.arange(0, NEIGHBOURS)
-    start, rows, position = query_of(starts, positions, sequence, count, FEWEST, MOST)
+    start, rows, position = query_of(starts, positions, sequence, count, fewest, most)
     prefix = tl.load(prefixes + 2 * sequence, sequence < count, 0)
-    # Rounding the parts down keeps the tasks of all split spans within WANTED.
-    part_size = tl.maximum(tl.cdiv(tl.load(totals + WORK), WANTED), 1) * SMALLEST_PART
-    own_parts = tl.maximum((tl.minimum(position - prefix, WINDOW - 1) + rows) // part_size, 1)
+    # Rounding the parts down keeps the tasks of all split spans within wanted.
+    part_size = tl.maximum(tl.cdiv(tl.load(totals + WORK), wanted), 1) * SMALLEST_PART
+    own_parts = tl.maximum((tl.minimum(position - prefix, window - 1) + rows) // part_size, 1)
     shared_parts = tl.maximum(prefix // part_size, 1)
     parts = own_parts + tl.where(prefix > 0, shared_parts, 0)
     if SHARES:
         shared_rows = tl.load(prefixes + 2 * sequence + 1, sequence < count, 0)
         list_tasks(
             totals, tasks, sequence, start, shared_rows, position, 0, prefix, 0, shared_parts,
-            WINDOW, GROUP, SLOTS, KEYS,
+            window, group, slots, tile_keys,
         )  # fmt: skip
     first_part = tl.where(parts > 1, parts - own_parts, -1)
     list_tasks(
         totals, tasks, sequence, start, rows, position, prefix, position + rows, first_part, own_parts,
-        WINDOW, GROUP, SLOTS, KEYS,
+        window, group, slots, tile_keys,
     )  # fmt: skip
 
     merged_rows = tl.where(parts > 1, rows, 0)
@@ -201,12 +205,13 @@ def make_plan(gpu: Gpu, batch: Batch, layout: Layout) -> Plan:
     plan = Plan(totals, new(tiles + layout.wanted_tasks, 6), new(min(rows, partials), 2), new(rows), partials)
     prefixes, tables = new(count, 2), batch.page_tables[layout.table]
     grid = (triton.cdiv(count, NEIGHBOURS.value),)
-    shape = {"SHARES": shares, "FEWEST": fewest, "MOST": most, "WINDOW": layout.window}
-    shape |= {"GROUP": layout.group, "SLOTS": layout.slots}
+    shape = fewest, most, layout.window, layout.group, layout.slots
     queries = batch.starts, batch.positions, count
-    gpu.launch(share_kernel, grid, totals, prefixes, *queries, tables, tables.stride(0), **shape)
+    gpu.launch(
+        share_kernel, grid, totals, prefixes, *queries, tables, tables.stride(0), *shape, SHARES=shares
+    )
     gpu.launch(
         plan_kernel, grid, totals, plan.tasks, plan.merges, plan.first_partials, prefixes, *queries,
-        **shape, KEYS=layout.keys, WANTED=layout.wanted_tasks,
+        *shape, layout.keys, layout.wanted_tasks, SHARES=shares,
     )  # fmt: skip
     return plan

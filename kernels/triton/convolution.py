@@ -34,7 +34,8 @@ def past_input(
 def convolve_kernel(
     out: tl.tensor, x: tl.tensor, stride: int, weights: tl.tensor, state: tl.tensor, rows: int,
     sequences: tl.tensor, starts: tl.tensor, positions: tl.tensor, tables: tl.tensor, table_stride: int,
-    KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr, STATE: tl.constexpr,
+    KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr,
+    TAPS: tl.constexpr, CHANNELS: tl.constexpr, STATE: tl.constexpr,
     RUNS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Channels go in runs of KEY_SIZE, of which the first are the heads of queries and keys."""
@@ -94,10 +95,11 @@ def convolve(gpu: Gpu, x: Tensor, layer: DeltaNet, state: Tensor, batch: Batch, 
     gpu.launch(
         convolve_kernel, (triton.cdiv(len(x) * triton.cdiv(channels, layer.key_size), runs),),
         out, x, x.stride(0), layer.convolution, state, len(x), batch.sequences, *pages, **shape,
-        KEY_HEADS=layer.key_heads, KEY_SIZE=layer.key_size, RUNS=runs, COLUMNS=triton.next_power_of_2(layer.key_size),
+        KEY_HEADS=layer.key_heads, KEY_SIZE=layer.key_size,
+        RUNS=runs, COLUMNS=triton.next_power_of_2(layer.key_size),
     )  # fmt: skip
     gpu.launch(
-        save_inputs_kernel, (len(batch.starts) - 1, triton.cdiv(channels, 512)), x, x.stride(0), state, *pages, **shape,
-        LANES=lanes, COLUMNS=512,
+        save_inputs_kernel, (len(batch.starts) - 1, triton.cdiv(channels, 512)),
+        x, x.stride(0), state, *pages, **shape, LANES=lanes, COLUMNS=512,
     )  # fmt: skip
     return out

@@ -39,7 +39,7 @@ def chunk_kernel(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, CHANNELS: tl.constexpr,
     KEYS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Per chunk and head: the matrix that turns surprises into writes, and the one that reads those writes."""
+    """Per chunk and head: the matrix that turns surprises into writes, and the one that reads them."""
     if DEPENDENT:
         await_inputs()
     head, lane = tl.program_id(1), tl.arange(0, CHUNK)
@@ -78,7 +78,7 @@ def delta_kernel(
     VALUE_SIZE: tl.constexpr, STATE: tl.constexpr, SHORT: tl.constexpr,
     KEYS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program carries some columns of one head's memory through a sequence: a long one, if given `mixers`."""
+    """Carries some columns of one head's memory through a sequence: a long one, if given `mixers`."""
     if DEPENDENT:
         await_inputs()
     head, sequence = tl.program_id(1), tl.program_id(2)
@@ -153,8 +153,8 @@ def delta_net(
 
     def carry(mixers: Tensor | None) -> None:
         gpu.launch(
-            delta_kernel, (triton.cdiv(layer.value_size, VALUES.value), heads, len(batch.starts) - 1), out, state, mixers, *inputs,
-            batch.starts, batch.positions, tables, tables.stride(0), **shape,
+            delta_kernel, (triton.cdiv(layer.value_size, VALUES.value), heads, len(batch.starts) - 1),
+            out, state, mixers, *inputs, batch.starts, batch.positions, tables, tables.stride(0), **shape,
             VALUE_SIZE=layer.value_size, STATE=layer.state_size, SHORT=SHORT_QUERY,  num_stages=2,
         )  # fmt: skip
 

@@ -54,7 +54,7 @@ def open_gpu(device: torch.device) -> Gpu:
     torch.set_float32_matmul_precision("highest")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Gpu(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 

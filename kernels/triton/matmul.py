@@ -40,7 +40,7 @@ def load_codes(
 
 
 @triton.jit
-def widen(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def widen(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """The values of 4-bit codes. Placing their bits in a float is faster than converting them."""
     bits = tl.join(codes & 15, codes >> 4).to(tl.uint16).reshape(codes.shape[0], scales.shape[1], GROUP)
     scales = scales[:, :, None]
@@ -48,7 +48,7 @@ def widen(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor
         # E2M1 is float16 with fewer bits and an exponent that is 14 lower.
         values = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True) * 16384.0
         values = values.to(tl.float32) * (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    elif DTYPE == tl.bfloat16:
+    elif scales.dtype == tl.bfloat16:
         values = ((bits | 0x4300).to(tl.bfloat16, bitcast=True) - 136.0) * scales
     else:
         values = ((bits | 0x6400).to(tl.float16, bitcast=True) - 1032.0) * scales
@@ -60,8 +60,9 @@ def matmul_kernel(
     out: tl.tensor, x: tl.tensor, x_stride: int, x_rows: int, rows: int, row_tiles: int,
     weights: tl.tensor, scales: tl.tensor, biases: tl.tensor,
     counts: tl.tensor, members: tl.tensor, factors: tl.tensor,
-    FORMAT: tl.constexpr, SHARE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, EXPERTS: tl.constexpr, SPLITS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr, DEPENDENT: tl.constexpr,
+    FORMAT: tl.constexpr, SHARE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     if DEPENDENT:
         await_inputs()
@@ -101,7 +102,7 @@ def matmul_kernel(
             block = load_codes(weights, line, wanted, DEPTH, SHARE)
         else:
             groups = tl.load(scales + line * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP), wanted, 0)
-            block = widen(load_codes(weights, line, wanted, DEPTH // 2, SHARE), groups, inputs.dtype)
+            block = widen(load_codes(weights, line, wanted, DEPTH // 2, SHARE), groups)
         total = dot(block.to(inputs.dtype), inputs, total)
 
     if FORMAT == "int8":
@@ -151,7 +152,8 @@ def multiply(
         matmul_kernel, (row_tiles * column_tiles, splits),
         out, x, x.stride(0), len(x), routes.members.shape[1] if routes else rows, row_tiles,
         linear.weights, linear.scales, linear.biases, *(routes[:2] if routes else (None, None)), factors,
-        FORMAT=linear.format, SHARE=thread_share(gpu, linear.weights), INPUTS=x.shape[1], OUTPUTS=outputs, EXPERTS=experts, SPLITS=splits,
+        FORMAT=linear.format, SHARE=thread_share(gpu, linear.weights),
+        INPUTS=x.shape[1], OUTPUTS=outputs, EXPERTS=experts, SPLITS=splits,
         ROWS=height, COLUMNS=columns, DEPTH=depth, LANES=triton.next_power_of_2(experts),
         num_warps=columns // 16, num_stages=min(gpu.shared_bytes // stage_bytes, 4),
     )  # fmt: skip

@@ -11,15 +11,15 @@ from tailrace.kernels.triton.gpu import Gpu, await_inputs
 
 @triton.jit
 def own_runs(block: tl.tensor, PER_ROW: tl.constexpr, RUNS: tl.constexpr) -> tl.tuple:
-    """Rows are cut into runs, such as heads. Returns the row of each of a block's runs, and its place there."""
+    """Rows are cut into runs, such as heads. Returns each run's row, and its place there."""
     run = block * RUNS + tl.arange(0, RUNS)[:, None]
     return (run // PER_ROW).to(tl.int64), run % PER_ROW
 
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_kernel(
-    out: tl.tensor, rows: int, x: tl.tensor, x_stride: int, update: tl.tensor, update_stride: int, scale: float,
-    weight: tl.tensor, bias: tl.tensor, eps: float,
+    out: tl.tensor, rows: int, x: tl.tensor, x_stride: int,
+    update: tl.tensor, update_stride: int, scale: float, weight: tl.tensor, bias: tl.tensor, eps: float,
     CENTERED: tl.constexpr, SIZE: tl.constexpr, PER_ROW: tl.constexpr,
     RUNS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -27,8 +27,8 @@ def cache_offset(
 
 @triton.jit
 def load_heads(
-    heads: tl.tensor, live: tl.tensor, weight: tl.tensor, eps: float, rotary: tl.tensor, rotary_rows: tl.tensor,
-    SIZE: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr,
+    heads: tl.tensor, live: tl.tensor, weight: tl.tensor, eps: float,
+    rotary: tl.tensor, rotary_rows: tl.tensor, SIZE: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Normed and rotated heads, [runs, COLUMNS], from pointers to their starts."""
     column = tl.arange(0, COLUMNS)[None, :]

@@ -116,10 +116,12 @@ def find_floor(
 
 @triton.jit(do_not_specialize=[*VARYING, "top_ks", "top_ps", "min_ps"])
 def sample_kernel(
-    out: tl.tensor, summaries: tl.tensor, kept_runs: tl.tensor, kept: tl.tensor, logits: tl.tensor, stride: int,
+    out: tl.tensor, summaries: tl.tensor, kept_runs: tl.tensor, kept: tl.tensor,
+    logits: tl.tensor, stride: int,
     temperatures: tl.tensor, keys: tl.tensor, limits: tl.tensor, allowed: tl.tensor, words: int,
     top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor,
-    VOCABULARY: tl.constexpr, RUNS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+    VOCABULARY: tl.constexpr, RUNS: tl.constexpr, LANES: tl.constexpr,
+    BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     if DEPENDENT:
         await_inputs()
@@ -236,8 +238,9 @@ def sample(gpu: Gpu, logits: Tensor, batch: SamplingBatch) -> Tensor:
     summaries, shape = summarize(gpu, logits, *sampling)
     rows, runs = len(logits), shape["RUNS"]
     tokens = logits.new_empty(rows, dtype=torch.int32)
+    kept_runs, kept = tokens.new_empty(rows, runs), logits.new_empty(rows, runs * RUN.value)
     gpu.launch(
-        sample_kernel, (rows,), tokens, summaries, tokens.new_empty(rows, runs), logits.new_empty(rows, runs * RUN.value),
+        sample_kernel, (rows,), tokens, summaries, kept_runs, kept,
         logits, logits.stride(0), *sampling, batch.top_k, batch.top_p, batch.min_p,
         **shape, BLOCK=min(shape["LANES"] * RUN.value, 2048),
     )  # fmt: skip

@@ -48,7 +48,7 @@ def ragged_batch(
     """Each span is a sequence's positions in the step."""
     rows, count, pages = sum(map(len, spans)) + padding, len(spans) + padding, max(map(len, tables))
     inputs = Inputs(
-        Layout([Group(PAGE_SIZE, None, False, 0)], [0], pages * PAGE_SIZE, count, rows), device, True
+        Layout([Group(PAGE_SIZE, page_bytes=0)], [0], pages * PAGE_SIZE, count, rows), device, True
     )
     pairs = zip(spans, tables, strict=True)
     inputs.fill([Span([0] * len(span), span.start, 0, np.array([table])) for span, table in pairs])
@@ -169,7 +169,8 @@ def trials(decoder: Decoder, quantization: Quantization | None, context: int) ->
     found: dict[str, Trial] = {}
     for layer in decoder.layers:
         if isinstance(layer, Attention):
-            name = f"attention ({layer.heads}/{layer.kv_heads} heads of {layer.head_size}, window {layer.window})"
+            window = f", window {layer.window}" if layer.window else ""
+            name = f"attention ({layer.heads}/{layer.kv_heads} heads of {layer.head_size}{window})"
         else:
             name = f"delta rule ({layer.value_heads} heads of {layer.key_size} by {layer.value_size})"
         found[name] = partial(try_mixer, layer, context)

@@ -1,0 +1,102 @@
+"""The engine on the Triton back end."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from tailrace.kernels.triton import TritonKernels, pointwise
+from tailrace.kernels.triton.gpu import Gpu
+from tailrace.server.engine.startup import Startup
+from tailrace.server.messages import EngineError, Request, Sampling
+from tests.checkpoints import reference_logprobs, tiny_checkpoint
+from tests.engine.driver import mixed_requests, run, start
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
+
+
+def test_generates_the_tokens_of_transformers(llama):
+    """With padding, two steps in flight, a prefix that is read together, and drafts to verify."""
+    engine = start(llama, pipelined=True, backend="triton", speculation="ngram", max_num_seqs=2)
+    prefix, greedy = torch.randint(3, 200, (260,), generator=torch.manual_seed(0)).tolist(), Sampling(0)
+    prompts = [(*prefix, 5), (*prefix, 6, 7)]
+    requests = [Request(index, prompt, 5, greedy, logprobs=0) for index, prompt in enumerate(prompts)]
+    replies = run(engine, requests)
+    predicted = run(engine, [replace(requests[0], prediction=replies[0].tokens)])
+    assert predicted.stats.accepted > 0
+    for prompt, reply in zip([*prompts, prompts[0]], [replies[0], replies[1], predicted[0]], strict=True):
+        expected = reference_logprobs(llama, prompt + reply.tokens)[len(prompt) - 1 : -1].max(1)
+        assert list(reply.tokens) == expected.indices.tolist()
+        assert [entry.chosen for entry in reply.logprobs] == pytest.approx(expected.values.tolist(), abs=1e-4)
+
+
+@cache
+def binder(kernel):
+    """Triton's own function from arguments to what it compiles a separate variant for."""
+    compiled = JITFunction(kernel.fn, **kernel.kwargs)
+    return create_function_from_signature(compiled.signature, compiled.params, CUDABackend)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "eager"),
+    [("gemma4", None, False), ("gpt_oss", "int8", True), ("qwen3_5_moe", "int4", False)],
+)
+def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch, family, quantization, eager):
+    variants, prepare = set(), Startup.prepare
+
+    def note(gpu, kernel, grid, *args, **options):
+        variants.add((kernel.fn.__name__, repr(binder(kernel)(*args, DEPENDENT=False, **options)[1:])))
+        if kernel.fn.__name__ == "sample_kernel":  # the engine needs valid tokens; nothing else has to run
+            args[0].random_(3, 200)
+
+    def prepare_as_on_a_gpu(startup, *args):
+        startup.on_gpu = True
+        return prepare(startup, *args)
+
+    monkeypatch.setattr(Gpu, "launch", note)
+    monkeypatch.setattr(Startup, "prepare", prepare_as_on_a_gpu)
+    monkeypatch.setattr("tailrace.server.engine.self_check.check_kernels", lambda *args: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+    options = {
+        "quantization": quantization,
+        "enforce_eager": eager,
+        "max_num_seqs": 19,
+        "max_num_batched_tokens": 701,
+    }
+    engine = start(
+        tiny_checkpoint(family, tmp_path), pipelined=True, backend="triton", speculation="ngram", **options
+    )
+    warm = variants.copy()
+    variants.clear()
+    requests = mixed_requests(30, longest=300, max_tokens=12)
+    for wave in requests[:1], requests[1:4], requests[4:]:
+        run(engine, [replace(request, prediction=(5, 6, 7, 8) * 3) for request in wave])
+    assert len(variants) > 15 and variants - warm == set()
+
+
+def test_a_wrong_kernel_refuses_to_serve(llama, monkeypatch):
+    attention = TritonKernels.attention
+
+    def forgetful(kernels, qkv, layer, *args):
+        return attention(kernels, qkv, replace(layer, window=16), *args)
+
+    monkeypatch.setattr(TritonKernels, "attention", forgetful)
+    with pytest.raises(
+        EngineError, match=r"kernel for attention \(4/2 heads of 18.* differs from the reference"
+    ):
+        start(llama, backend="triton")
+
+
+def test_a_kernel_that_cannot_run_refuses_to_serve(llama, monkeypatch):
+    def fail(*args):
+        raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+
+    monkeypatch.setattr(pointwise, "finish", fail)
+    with pytest.raises(EngineError, match=r"kernel for matmul .* \(Failed to find C compiler\);"):
+        start(llama, backend="triton")
