@@ -15,10 +15,12 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def parse(body: bytes, model: type[Model]) -> Model:
-    # Brackets within strings count too, which errs on the safe side and takes no parsing.
+    # Punctuation within strings counts too, which errs on the safe side and takes no parsing.
     if sum(map(body.count, (b"{", b"[", b":"))) > limits.BODY_NODES:
         message = f"The body has more than {limits.BODY_NODES} objects, arrays and keys."
         raise RequestError(message, status=413)
+    if body.count(b",") > limits.BODY_ITEMS:
+        raise RequestError(f"The body has more than {limits.BODY_ITEMS} items.", status=413)
     try:
         # Unlike `json`, this parser bounds nesting and refuses text that is not Unicode.
         given = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)

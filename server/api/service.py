@@ -6,6 +6,7 @@ Asyncio uses `start`, `prepare`, and `finish` or `stream`; threads use `load`, a
 import asyncio
 import logging
 import os
+import select
 import threading
 import time
 from collections import Counter, defaultdict
@@ -27,6 +28,7 @@ from tailrace.server.text.tokenizer import Tokenizer
 
 STALL_SECONDS = 60.0
 PREPARING_THREADS = 2  # per key
+CATCH_UP_STEPS = 8
 Result = TypeVar("Result")
 log = logging.getLogger("tailrace")
 
@@ -75,7 +77,7 @@ class Service:
     async def start(self, on_progress: Callable[[Progress], object] = lambda progress: None) -> None:
         await asyncio.to_thread(self.load, on_progress)
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self.engine.fileno(), self._receive)
+        self._loop.add_reader(self.engine.fileno(), self._catch_up)
         os.set_blocking(self.engine.fileno(), True)  # which uvloop undoes; long messages need it
 
     def close(self, reason: str) -> None:
@@ -204,6 +206,15 @@ class Service:
         run.open -= 1
         if not run.open:
             del self._runs[run.job]
+
+    def _catch_up(self) -> None:
+        """When the engine is ahead, several of its steps share one write to each client."""
+        waiting = select.poll()
+        waiting.register(self.engine, select.POLLIN)
+        for _ in range(CATCH_UP_STEPS):
+            self._receive()
+            if self.closed or not waiting.poll(0):
+                break
 
     def _receive(self) -> None:
         try:

@@ -99,12 +99,7 @@ class Frontend:
         check_logprobs(requests, options.n)
         outputs: list[Output] = []
         for request in requests:
-            # A prompt given as text keeps the control tokens that were typed, but not a BOS that was added.
-            echo = (
-                Echo.of(request.prompt, self.tokenizer, self._added_bos(generation))
-                if generation.echo
-                else None
-            )
+            echo = self._echo(request.prompt, generation) if generation.echo else None
             for choice in range(options.n):
                 outputs.append(
                     Output(len(outputs), replace(request, id=next(self._ids), choice=choice), style, echo)
@@ -132,8 +127,11 @@ class Frontend:
     def _eos(self) -> list[int]:
         return [token for token in self.tokenizer.eos if token < self.ready.vocab_size]
 
-    def _added_bos(self, generation: Generation) -> frozenset[int]:
-        return frozenset(self.tokenizer.encode("", generation.add_special_tokens))
+    def _echo(self, prompt: Sequence[int], generation: Generation) -> Echo:
+        """Shows the control tokens that were typed, but not the BOS that the tokenizer adds."""
+        return Echo.of(
+            prompt, self.tokenizer, frozenset(self.tokenizer.encode("", generation.add_special_tokens))
+        )
 
     def _prompts(self, generation: Generation) -> list[tuple[int, ...]]:
         name, limit = generation.prompt_field, self.ready.max_model_len

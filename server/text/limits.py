@@ -2,6 +2,7 @@
 
 BODY_BYTES = 8 << 20
 BODY_NODES = 200_000  # objects, arrays and keys
+BODY_ITEMS = 1_000_000  # in all of its arrays and objects
 CHOICES = 128
 SEQUENCES = 2048  # prompts times choices
 MESSAGES = 10_000

@@ -47,6 +47,7 @@ class Output:
         self._held = ""  # may be the start of a stop string
         self._offset = 0
         self._called = False
+        self._muted = False  # by a call too many
         self._cut = False  # the text is over, whatever the engine still sends
 
     def feed(self, delta: Delta) -> Event:
@@ -118,8 +119,8 @@ class Output:
     def _emit(self, kind: Kind, text: str) -> None:
         blocks, expectation = self.answer.blocks, self._style.expectation
         if kind == "call" and self._called and expectation and not expectation.parallel_calls:
-            self._cut, self._parser = True, None
-        if not text or (self._called and self._parser is None):
+            self._cut = self._muted = True
+        if not text or self._muted:
             return
         opens = kind != "arguments" and (kind == "call" or not blocks or blocks[-1].kind != kind)
         if kind != "arguments" and opens:

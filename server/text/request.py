@@ -85,7 +85,9 @@ class Options(Fields):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=limits.TOKEN_IDS)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=limits.TOKEN_IDS, fail_fast=True
+    )
     stop: Stops = []
     stop_token_ids: TokenIds = Field([], max_length=limits.TOKEN_IDS)
     ignore_eos: bool = False

@@ -21,7 +21,7 @@ def read_settings(path: Path) -> Json:
 
 
 def too_long(count: str, limit: int, field: str) -> RequestError:
-    message = f"{field}: the model's maximum context length is {limit} tokens, but this needs {count}."
+    message = f"{field}: the maximum context length is {limit} tokens, but this needs {count}."
     return RequestError(message, field, code="context_length_exceeded")
 
 

@@ -27,7 +27,8 @@ def oversized():
         ("5 MB message", CHAT, {"messages": [{"role": "user", "content": "word " * 10**6}]}, 400, "context"),
         ("one 5 MB word", COMPLETE, {"prompt": "a" * 5_000_000}, 400, "context"),
         ("quoted controls", CHAT, {"messages": [{"role": "user", "content": "<s>" * 10**6}]}, 400, "context"),
-        ("token ids", COMPLETE, {"prompt": [1] * 2_500_000}, 400, "context"),
+        ("body items", COMPLETE, {"prompt": [1] * 2_500_000}, 413, "items"),
+        ("token ids", COMPLETE, {"prompt": [1] * limits.BODY_ITEMS}, 400, "context"),
         ("wrong items", COMPLETE, {"prompt": [None] * 10**6}, 400, "prompt"),
         ("wrong biases", COMPLETE, {"prompt": "a", "logit_bias": dict.fromkeys(range(150_000))}, 400, "bias"),
         (

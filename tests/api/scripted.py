@@ -84,9 +84,9 @@ class ScriptedEngine:
         if isinstance(message, Abort):
             self.aborted += message.ids
         else:
-            self.requests += message
             for request in message:
                 self._answer(request)
+            self.requests += message
 
     def wait_ready(self, on_progress):
         self.warm.wait()

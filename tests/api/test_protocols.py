@@ -282,6 +282,29 @@ def test_a_body_that_is_no_request_is_refused(http, body):
     assert response.status_code == 400 and "body" in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(("depth", "status"), [(190, 200), (210, 400)])
+def test_nesting_is_served_up_to_its_limit(http, depth, status):
+    deep = json.loads('{"<s>": ' * depth + "1" + "}" * depth)
+    tools = [{"type": "function", "name": "f", "parameters": deep}]
+    assert (
+        http.post(
+            "/v1/responses",
+            json={
+                "input": "a",
+                "tools": tools,
+                "metadata": deep,
+                "max_output_tokens": 1,
+                "tool_choice": "none",
+            },
+        ).status_code
+        == status
+    )
+    assert (
+        http.post("/tokenize", json={"messages": HELLO, "tools": [{"function": tools[0]}]}).status_code
+        == status
+    )
+
+
 def test_a_body_saved_on_windows_is_read(http):
     body = json.dumps({"prompt": "é"}, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
     assert http.post("/v1/completions", content=body, headers={"content-type": "application/json"}).is_success

@@ -130,9 +130,18 @@ def test_1000_streams_stay_open_and_their_pages_return(client, tiny_server):
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 10_000), most))
     body = {"prompt": "Hello", "max_tokens": 2000, "ignore_eos": True, "stream": True}
 
+    children = psutil.Process(tiny_server.process.pid).children()
+    [engine] = (child for child in children if "tailrace.server.engine.process" in child.cmdline())
+
     async def hold_open():
         async with aiohttp.ClientSession(tiny_server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
-            streams = await asyncio.gather(*(session.post("/v1/completions", json=body) for _ in range(1000)))
+            engine.suspend()  # or the first streams could end before the last are open
+            try:
+                streams = await asyncio.gather(
+                    *(session.post("/v1/completions", json=body) for _ in range(1000))
+                )
+            finally:
+                engine.resume()
             assert {stream.status for stream in streams} == {200}
             eventually(
                 lambda: gauge(client, "num_requests_running") + gauge(client, "num_requests_waiting") == 1000
