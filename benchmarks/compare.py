@@ -122,7 +122,7 @@ def main() -> None:
         corpus = Corpus(tokens)
         try:
             with start(name, model, arguments) as server:
-                server.settle()
+                servers.settle(server.process)
                 for label, workload in workloads.items():
                     figures = asdict(measure(server.target, corpus, workload, f"{name} {label}"))
                     entry = report["servers"].setdefault(name, {"workloads": {}})

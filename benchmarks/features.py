@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 
+import psutil
 import servers
 import uvloop
 from transformers import AutoConfig, AutoTokenizer
@@ -88,6 +89,7 @@ class Bench:
     def python_api(self) -> list[float]:
         speeds = []
         with LLM(self.folder, max_num_seqs=self.crowd.clients) as llm:
+            servers.settle(psutil.Process())
             for workload in [self.crowd.warm_up(), *(self.crowd for _ in self.rounds)]:
                 prompts = [self.rendered(turns) for turns in self.conversations(workload)]
                 options = {"max_tokens": workload.output_tokens, "temperature": TEMPERATURE, "top_k": TOP_K}
@@ -157,7 +159,7 @@ def main() -> None:
     arguments = parser.parse_args()
     bench = Bench(arguments.model, arguments.shrink, arguments.rounds)
     with servers.tailrace(bench.folder) as server:
-        server.settle()
+        servers.settle(server.process)
         if "scoring" in arguments.sections:
             bench.scoring(server.target)
         if "stall" in arguments.sections:

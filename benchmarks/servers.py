@@ -42,28 +42,31 @@ class Server:
     ready_seconds: float
     url: str = ""
 
-    def processes(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)]
-
-    def settle(self) -> None:
-        """Gives whatever the server still does in the background after start-up 20 s to end."""
-        for _ in range(40):
-            before = self._cpu_seconds()
-            time.sleep(0.5)
-            if self._cpu_seconds() - before < 0.05:
-                return
-
-    def _cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self.processes())
-
     def resident_bytes(self) -> int:
-        return sum(process.memory_info().rss for process in self.processes())
+        return sum(process.memory_info().rss for process in _family(self.process))
 
     def peak_bytes(self) -> int:
         """The sum of each process's peak resident memory, so libraries that they share count twice."""
-        statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in self.processes()]
+        statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in _family(self.process)]
         lines = (line.split() for status in statuses for line in status.splitlines())
         return sum(1024 * int(line[1]) for line in lines if line[0] == "VmHWM:")
+
+
+def settle(process: psutil.Process) -> None:
+    """Gives whatever an engine still does in the background after start-up 20 s to end."""
+
+    def cpu_seconds() -> float:
+        return sum(sum(member.cpu_times()[:2]) for member in _family(process))
+
+    for _ in range(40):
+        before = cpu_seconds()
+        time.sleep(0.5)
+        if cpu_seconds() - before < 0.05:
+            return
+
+
+def _family(process: psutil.Process) -> list[psutil.Process]:
+    return [process, *process.children(recursive=True)]
 
 
 @contextmanager
@@ -176,7 +179,7 @@ def _process(
         yield process
     finally:
         if process.poll() is None:
-            family = [process, *process.children(recursive=True)]
+            family = _family(process)
             process.terminate()
             for survivor in psutil.wait_procs(family, timeout=15)[1]:
                 survivor.kill()
