@@ -9,7 +9,7 @@ from torch import Tensor
 from tailrace.kernels.cpu import attention as paged
 from tailrace.kernels.cpu import delta_net, matmul, rowwise, sampling
 from tailrace.kernels.cpu import experts as routing
-from tailrace.kernels.cpu.cache import store_rows
+from tailrace.kernels.cpu.cache import store_rows, touch_pages
 from tailrace.kernels.cpu.formats import DEPTH, FLOAT_FORMATS, STORAGE
 from tailrace.kernels.cpu.functions import ACTIVATIONS
 from tailrace.kernels.cpu.memory import Arena, Workspace
@@ -53,6 +53,7 @@ class CpuKernels(Kernels):
         self.team = Team(threads)
         self.arena = Arena()
         self.recording: tuple[Program, Workspace] | None = None
+        self.stores: list[tuple[Batch, tuple[int, int, int]]] = []  # the recording's, for `touch_pages`
         self.by_rows = Grid(block_rows=16, blocks=threads)
 
     def record(self, step: Callable[[], Tensor]) -> Replay:
@@ -60,7 +61,11 @@ class CpuKernels(Kernels):
         try:
             result = step()
         finally:
-            self.recording = None
+            self.recording, stores, self.stores = None, self.stores, []
+        if stores:
+            batch, layers = stores[0][0], torch.tensor([layer for _, layer in stores])
+            given = vars(batch) | {"layers": layers, "sequence_stride": batch.page_tables.stride(1)}
+            program.add(touch_pages, Grid(EVERYTHING, columns=len(layers)), given, at_start=True)
 
         def replay(rows: int) -> Tensor:
             program.run(rows)
@@ -101,7 +106,7 @@ class CpuKernels(Kernels):
         if self.recording:
             program, workspace = self.recording
             held = workspace.hold(x)
-            program.parts.append(lambda rows: update(held[:rows]))
+            program.call_back(lambda rows: update(held[:rows]))
         else:
             update(x)
 
@@ -225,6 +230,8 @@ class CpuKernels(Kernels):
             **{f"{name}_eps": norm and norm.eps for name, norm in norms.items()},
             **addressing(batch, attention.group),
         }
+        if attention.stores and self.recording:
+            self.stores.append((batch, (cache.data_ptr(), cache[0].nbytes, attention.group)))
         if attention.stores:
             keys, values = qkv[:, attention.heads * size :].chunk(2, dim=1)
             grid = Grid(PAGE_SIZE, columns=kv_heads)

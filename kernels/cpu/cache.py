@@ -7,7 +7,17 @@ A page holds, for each KV head, a panel of keys (its outputs are tokens) and the
 from typing import Any
 
 from tailrace.kernels.cpu.formats import BFLOAT16, DEPTH, FLOAT16, FLOAT32, PANEL, panel_index, store_as
-from tailrace.kernels.cpu.native import Address, Floats, Ints, Native, floats_at, inlined, ints_at, shorts_at
+from tailrace.kernels.cpu.native import (
+    Address,
+    Floats,
+    Ints,
+    Longs,
+    Native,
+    floats_at,
+    inlined,
+    ints_at,
+    shorts_at,
+)
 from tailrace.kernels.cpu.rowwise import normalize
 from tailrace.kernels.cpu.vector import LANES, load, load_some, store, store_some
 from tailrace.kernels.interface import PAGE_SIZE
@@ -63,6 +73,28 @@ def put_value(storage: int, panels: Address, slot: int, head: Address, padded: i
             scatter(
                 shorts_at(head) + start, shorts_at(panels) + index, PANEL, 2 if storage == BFLOAT16 else 1
             )
+
+
+@Native
+def touch_pages(
+    first: int,
+    end: int,
+    column: int,
+    scratch: Address,
+    layers: Longs,  # [layers, 3]: a cache's address, its bytes per page and its group
+    positions: Ints,
+    sequences: Ints,
+    page_tables: Ints,
+    page_tables_stride: int,
+    sequence_stride: int,
+) -> None:
+    """Has each thread fault in other layers' new pages. Within a layer, all would wait for the same one."""
+    layer = layers + 3 * column
+    for row in range(first, end):
+        if sequences[row] >= 0 and positions[row] % PAGE_SIZE == 0:
+            table = page_tables + layer[2] * page_tables_stride + sequences[row] * sequence_stride
+            page = layer[0] + table[positions[row] // PAGE_SIZE] * layer[1]
+            ints_at(page)[0] = ints_at(page + layer[1] - 4)[0] = 0
 
 
 @Native

@@ -164,13 +164,18 @@ class Team:
         job(0)
 
 
+class Part(NamedTuple):
+    python: Callable[[int], object] | None  # runs before the stages, and takes the number of rows
+    stages: bytearray
+
+
 class Program:
     def __init__(self, team: Team):
         self.team = team
-        self.parts: list[bytearray | Callable[[int], object]] = []  # stages, and calls back into Python
+        self.parts = [Part(None, bytearray())]
         self.held: list[Tensor] = []
 
-    def add(self, task: Native, grid: Grid, arguments: dict[str, Any]) -> None:
+    def add(self, task: Native, grid: Grid, arguments: dict[str, Any], at_start: bool = False) -> None:
         """A tensor passes as its address, and `NAME_stride` defaults to the row stride of tensor NAME."""
         integers: list[int] = []
         reals: list[float] = []
@@ -183,14 +188,16 @@ class Program:
         integers += [0] * (INTEGERS - len(integers))
         reals += [0] * (REALS - len(reals))
         stage = STAGE.pack(*grid, task.address, *integers, *reals)
-        if self.parts and isinstance(last := self.parts[-1], bytearray):
-            last.extend(stage)
+        if at_start:
+            self.parts[0].stages[:0] = stage
         else:
-            self.parts.append(bytearray(stage))
+            self.parts[-1].stages.extend(stage)
+
+    def call_back(self, function: Callable[[int], object]) -> None:
+        self.parts.append(Part(function, bytearray()))
 
     def run(self, rows: int) -> None:
-        for part in self.parts:
-            if callable(part):
-                part(rows)
-            else:
-                self.team.run(np.frombuffer(part, np.uint8), rows)
+        for python, stages in self.parts:
+            if python:
+                python(rows)
+            self.team.run(np.frombuffer(stages, np.uint8), rows)
