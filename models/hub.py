@@ -72,5 +72,9 @@ def _fetch(name: str, revision: str | None, weights: bool) -> Path:
     folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=SMALL_FILES))
     if weights:
         files = weight_files(folder, available, name)
+        # Imported late, since it brings in torch. An unsupported model is refused before its download.
+        from tailrace.models.checkpoint import Checkpoint
+
+        Checkpoint(folder, dummy=True)
         hub.snapshot_download(name, revision=folder.name, allow_patterns=files)
     return folder

@@ -16,7 +16,7 @@ def batch(
     results: Annotated[Path, typer.Argument(dir_okay=False, help="Written, or continued if it exists.")],
 ) -> None:
     """Run a file of requests. Run it again to resume."""
-    prepare_process()
+    prepare_process(choice)
     import asyncio
 
     from pydantic_core import to_json

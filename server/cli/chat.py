@@ -43,7 +43,7 @@ def chat(
     seed: Annotated[int | None, typer.Option(help="Makes replies repeatable.")] = None,
 ) -> None:
     """Chat with a model in the terminal."""
-    prepare_process()
+    prepare_process(choice)
     from tailrace.server.llm import LLM
     from tailrace.server.text.request import RequestError
 

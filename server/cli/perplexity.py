@@ -23,7 +23,7 @@ def perplexity(
 ) -> None:
     """Measure how well a model predicts a text."""
     text = read_text(file)
-    prepare_process()
+    prepare_process(choice)
     from tailrace.server.llm import LLM
     from tailrace.server.text.request import RequestError
 

@@ -27,10 +27,11 @@ def claim_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-def prepare_process() -> None:
+def prepare_process(choice: ModelChoice) -> None:
     """For the front end alone: the engine has been started and inherits none of this."""
+    choice.download()  # a first download checks the config, which does need torch
     # transformers imports torch wherever it finds it, which takes seconds and serves no tokenizer.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores are the engine's
     with suppress(ValueError):  # each stream is a file, and the usual soft limit is 1,024
@@ -75,7 +76,7 @@ def serve(
     config = choice.download()
 
     with closing(EngineHandle(config)) as engine:
-        prepare_process()
+        prepare_process(choice)
         from tailrace.server.api.app import create_app
         from tailrace.server.api.lifecycle import Server
         from tailrace.server.api.service import Service

@@ -17,7 +17,7 @@ from tests.models.harness import refused
 
 NAME, COMMIT = "someone/model", "c" * 40
 SMALL = {
-    "config.json": b"{}",
+    "config.json": b'{"model_type": "gpt2"}',
     "tokenizer.json": b"{}",
     "chat_template.jinja": b"",
     "tokenizer_config.json": b"{}",
@@ -124,6 +124,13 @@ def test_refusals(hub, tmp_path):
     hub.down = True
     with refused("could not be downloaded: Network is unreachable"):
         download(NAME)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp_path):
+    hub.files = hub.files | {"config.json": b'{"model_type": "bert"}'}
+    with refused("The model type 'bert' is not supported"):
+        download(NAME)
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_repository_without_usable_weights(hub):
