@@ -3,15 +3,16 @@
 ARG BASE=python:3.12-slim-bookworm
 
 FROM ${BASE} AS builder
-ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /src
 COPY constraints.txt .
 RUN python3 -m venv /opt/venv
 
 # torch comes ahead of the source, so that a change of code does not download it again.
 FROM builder AS cpu-builder
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} --constraint constraints.txt torch
+# uv knows where the small CPU build is; pip alone would fetch the CUDA one.
+ARG INSTALL_TORCH="uv pip install --no-cache --torch-backend=cpu"
+RUN pip install "uv==0.14.*" && ${INSTALL_TORCH} --constraint constraints.txt torch && pip uninstall -y uv
 COPY . .
 RUN pip install --constraint constraints.txt .
 
