@@ -74,6 +74,7 @@ def test_tls_json_logs_a_template_file_and_sigterm(folder, tmp_path):
             for process in (server.process, *children):  # as a service manager signals the whole group
                 process.terminate()
             assert stream.read().endswith(b"data: [DONE]\n\n")
+        client.close()  # the drain waits for a TLS peer to answer the closing alert
         assert server.process.wait(30) == 0 and have_ended(children)
         lines = [json.loads(line) for line in server.log.splitlines()]
     assert any(
