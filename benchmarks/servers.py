@@ -31,6 +31,11 @@ class Model:
     folder: Path
     float32: bool  # stored so, and therefore computed so by every server
 
+    @property
+    def bfloat16(self) -> bool:
+        """Whether the peers compute in it. Without the instructions for it, float32 is faster."""
+        return not self.float32 and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
     def converted(self, peer: str, weights: str) -> Path:
         return CACHE / peer / f"{self.name.replace('/', '--')}-{weights}"
 
@@ -93,7 +98,7 @@ def vllm(environment: Path, model: Model, int8: bool, cache_gib: int) -> Iterato
         "serve",
         folder,
         "--dtype",
-        "float32" if model.float32 else "bfloat16",
+        "bfloat16" if model.bfloat16 else "float32",
     ]
     with _http_server("vllm", [*command, "--disable-log-stats"], variables) as server:
         yield server
@@ -113,7 +118,7 @@ def openvino(environment: Path, model: Model, int8: bool, cache_gib: int) -> Ite
         ]
         export += ["--weight-format", weights, "--model", model.folder, folder]
         subprocess.run(export, env=os.environ | NO_TELEMETRY, cwd=environment, check=True)
-    precision = "bf16" if not model.float32 and "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "f32"
+    precision = "bf16" if model.bfloat16 else "f32"
     command = [
         environment / "bin/python",
         HERE / "peers/openvino_worker.py",

@@ -5,13 +5,15 @@ the same however rows are grouped. Neighbouring rows whose block lies in the sam
 pass over it together: that covers both a prompt's rows and sequences with a common prefix.
 """
 
+from typing import Any
+
 import numpy as np
 
 from tailrace.kernels.cpu.cache import shape_head
 from tailrace.kernels.cpu.formats import DEPTH, PANEL, store_slot
 from tailrace.kernels.cpu.functions import LOG2_E, exp2, tanh
 from tailrace.kernels.cpu.native import Address, Floats, Ints, Native, floats_at, inlined, ints_at
-from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, run_tile
+from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, WIDEN, WIDEN_ROWS, run_tile
 from tailrace.kernels.cpu.vector import (
     LANES,
     first_lanes,
@@ -36,7 +38,7 @@ PEAK, MASS, SUMS = 0, LANES, 2 * LANES
 
 
 def scratch_bytes(rows: int, padded: int) -> int:
-    return 4 * (rows * (2 * padded + SUMS) + 2 * TILE_ROWS * BLOCK)
+    return 4 * (rows * (2 * padded + SUMS) + 2 * TILE_ROWS * BLOCK + 2 * padded * BLOCK + LANES)
 
 
 @inlined
@@ -90,6 +92,8 @@ def attend(
     kv_head: int,
     scratch: Address,
     tile: Address,
+    tile_rows: int,
+    wide_tile: Address,  # if not null, long runs use it on a widened copy of each block
     operand: int,
     slot_bytes: int,
     queries: Floats,
@@ -125,6 +129,8 @@ def attend(
     weights = scratch + 4 * (rows * state_size + TILE_ROWS * BLOCK)  # [BLOCK_PAGES, TILE_ROWS] slots
     slots = weights + 4 * TILE_ROWS * BLOCK  # the queries: [segments, rows]
     slots_stride, weights_stride = rows * slot_bytes, TILE_ROWS * slot_bytes
+    wide = slots + segments * slots_stride  # [BLOCK_PAGES, keys and values] panels
+    in_order = ints_at(wide + 8 * padded * BLOCK)  # their page table
     keys = cache + 2 * kv_head * panel_bytes
     exponent = np.float32((cap if cap else scale) * LOG2_E)  # scores become powers of two
 
@@ -158,10 +164,20 @@ def attend(
             token += 1
         return token
 
+    def widen(own: Ints, pages: int) -> None:
+        for page in range(pages):
+            stored, copy = (
+                (keys + own[page] * cache_stride, 0, none),
+                floats_at(wide + 4 * page * panel_bytes),
+            )
+            run_tile(tile, WIDEN, 2 * segments, 0, 0, stored, stored, 0, copy, 0, 0)
+            in_order[page] = page
+
     def pass_over(
-        row: int, count: int, start: int, own: Ints, ahead: Address, coming: Ints, step: int
+        row: int, count: int, start: int, block: Any, ahead: Address, coming: Ints, step: int
     ) -> None:
         """One tile of rows takes in the pages that it can see of one block."""
+        code, base, stride, own, segment_size = block
         token, head = first + row // group, row % group
         low, high = start + BLOCK, 0
         for each in range(token, first + (row + count - 1) // group + 1):
@@ -177,10 +193,10 @@ def attend(
         x, state = slots + row * slot_bytes, states + row * state_size
 
         for page in range(pages):
-            now = (keys + own[page] * cache_stride, segment_bytes, none)
+            now = (base + own[page] * stride, segment_size, none)
             later = (ahead + coming[page] * cache_stride, segment_bytes, none)
             run_tile(
-                tile, count, segments, x, slots_stride, now, later, step, scores + page * PANEL, BLOCK, 0
+                code, count, segments, x, slots_stride, now, later, step, scores + page * PANEL, BLOCK, 0
             )
         for index in range(count):
             line = scores + index * BLOCK
@@ -193,9 +209,10 @@ def attend(
             line, slot = scores + index * BLOCK, weights + index * slot_bytes
             weigh(line, seen, exponent, state + index * state_size, operand, slot, weights_stride)
         for segment in range(segments):
-            offset, sums = panel_bytes + segment * segment_bytes, state + SUMS + segment * PANEL
-            now, later = (keys + offset, cache_stride, own), (ahead + offset, cache_stride, coming)
-            run_tile(tile, count, pages, weights, weights_stride, now, later, step, sums, state_size, 1)
+            index, sums = segments + segment, state + SUMS + segment * PANEL
+            now = (base + index * segment_size, stride, own)
+            later = (ahead + index * segment_bytes, cache_stride, coming)
+            run_tile(code, count, pages, weights, weights_stride, now, later, step, sums, state_size, 1)
 
     lowest, highest = 1 << 40, -1
     for token in range(first, end):
@@ -215,19 +232,20 @@ def attend(
             if later > positions[follower] or later // PAGE_SIZE + BLOCK_PAGES > tables_stride:
                 follower, later = run, start
             row, last = (run - first) * group, (after - first) * group
-            tiles = -((row - last) // TILE_ROWS)
-            step, share = -(-LINE // tiles), -(-segment_bytes // tiles)
+            block, most, line = (
+                (tile, keys, cache_stride, pages_of(run, start), segment_bytes),
+                tile_rows,
+                LINE,
+            )
+            if wide_tile and last - row >= 2 * WIDEN_ROWS:
+                widen(pages_of(run, start), min(positions[after - 1] - start, BLOCK - 1) // PAGE_SIZE + 1)
+                block = (wide_tile, wide, 4 * panel_bytes, in_order, 2 * segment_bytes)
+                most, line = TILE_ROWS, LINE // 2
+            tiles = -((row - last) // most)
+            step, share = -(-line // tiles), -(-segment_bytes // tiles)
             for part in range(tiles):
                 count = (last - row) // (tiles - part)
-                pass_over(
-                    row,
-                    count,
-                    start,
-                    pages_of(run, start),
-                    keys + part * share,
-                    pages_of(follower, later),
-                    step,
-                )
+                pass_over(row, count, start, block, keys + part * share, pages_of(follower, later), step)
                 row += count
             run = after
 

@@ -10,13 +10,13 @@ from tailrace.kernels.cpu import attention as paged
 from tailrace.kernels.cpu import delta_net, matmul, rowwise, sampling
 from tailrace.kernels.cpu import experts as routing
 from tailrace.kernels.cpu.cache import store_rows, touch_pages
-from tailrace.kernels.cpu.formats import DEPTH, FLOAT_FORMATS, STORAGE
+from tailrace.kernels.cpu.formats import DEPTH, FLOAT_FORMATS, STORAGE, Format
 from tailrace.kernels.cpu.functions import ACTIVATIONS
 from tailrace.kernels.cpu.memory import Arena, Workspace
 from tailrace.kernels.cpu.native import Native
 from tailrace.kernels.cpu.packing import PackedLinear, pack
 from tailrace.kernels.cpu.program import Grid, Program, Team
-from tailrace.kernels.cpu.tile import tile_for, tile_rows
+from tailrace.kernels.cpu.tile import WIDE, tile_for, tile_rows, widens
 from tailrace.kernels.interface import (
     IDENTITY,
     PAGE_SIZE,
@@ -197,9 +197,7 @@ class CpuKernels(Kernels):
             matmul.multiply,
             grid if groups is None else Grid(1, columns=panels, row_factor=copies, row_limit=count),
             rows,
-            matmul.SCRATCH_BYTES,
-            tile=tile_for(form).address,
-            tile_rows=tile_rows(form),
+            matmul.SUMS_BYTES + widens(form) * segments * WIDE.segment_bytes,
             weights=linear.weights,
             panels=panels,
             segments=segments,
@@ -211,6 +209,7 @@ class CpuKernels(Kernels):
             out=out,
             width=linear.outputs,
             groups=groups,
+            **tiles(form),
             **operands,
         )
         return out
@@ -243,7 +242,6 @@ class CpuKernels(Kernels):
             Grid(tokens, blocks=-(-4 * self.team.threads // kv_heads), columns=kv_heads),
             rows,
             paged.scratch_bytes(tokens * group, padded),
-            tile=tile_for(form).address,
             operand=form.operand,
             slot_bytes=form.slot_bytes,
             queries=qkv,
@@ -253,6 +251,7 @@ class CpuKernels(Kernels):
             window=attention.window or EVERYTHING,
             sinks=attention.sinks,
             out=out,
+            **tiles(form),
             **common,
         )
         return out
@@ -315,3 +314,8 @@ class CpuKernels(Kernels):
 
 def addressing(batch: Batch, group: int) -> dict[str, Any]:
     return vars(batch) | {"tables": batch.page_tables[group]}
+
+
+def tiles(form: Format) -> dict[str, int]:
+    wide = tile_for(WIDE).address if widens(form) else 0
+    return {"tile": tile_for(form).address, "tile_rows": tile_rows(form), "wide_tile": wide}

@@ -5,7 +5,7 @@ from typing import Any
 from tailrace.kernels.cpu.formats import CODE_BYTES, CODES, DEPTH, PANEL, store_codes, store_slot
 from tailrace.kernels.cpu.functions import IDENTITY, activate
 from tailrace.kernels.cpu.native import Address, Floats, Ints, Native, floats_at, inlined, ints_at, primitive
-from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, run_tile
+from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, WIDEN, WIDEN_ROWS, run_tile
 from tailrace.kernels.cpu.vector import (
     FLOATS,
     LANES,
@@ -24,7 +24,7 @@ from tailrace.kernels.cpu.vector import (
 from tailrace.kernels.interface.quantize import ROTATION
 
 PREFETCH_DISTANCE = 4096  # bytes, when a single tile streams the panel from memory
-SCRATCH_BYTES = 4 * TILE_ROWS * PANEL
+SUMS_BYTES = 4 * TILE_ROWS * PANEL
 
 
 @primitive
@@ -108,6 +108,7 @@ def multiply(
     scratch: Address,
     tile: Address,
     tile_rows: int,
+    wide_tile: Address,  # if not null, the scratch space has room for a widened panel after the sums
     slots: Address,
     slots_stride: int,
     slot_bytes: int,
@@ -132,15 +133,20 @@ def multiply(
     finish = finish + index * 2 * PANEL
     start = column * (LANES if gated else PANEL)
 
+    own, step = (panel, segment_bytes, none), LINE
+    if wide_tile and end - first >= WIDEN_ROWS:
+        wide = scratch + SUMS_BYTES
+        run_tile(tile, WIDEN, segments, 0, 0, own, own, 0, floats_at(wide), 0, 0)
+        tile, tile_rows, own, step = wide_tile, TILE_ROWS, (wide, 2 * segment_bytes, none), LINE // 2
+
     # One tile is bound by memory and reads just ahead of itself. Several fetch a part each of the next panel.
     tiles = -((first - end) // tile_rows)
     ahead = panel + (PREFETCH_DISTANCE if tiles == 1 else panel_bytes)
-    step, stride = -(-LINE // max(tiles, 1)), -(-segment_bytes // max(tiles, 1))
+    step, stride = -(-step // max(tiles, 1)), -(-segment_bytes // max(tiles, 1))
     for part in range(tiles):
         rows = (end - first) // (tiles - part)
         x = slots + first * slot_bytes
-        own, coming = (panel, segment_bytes, none), (ahead, stride, none)
-        run_tile(tile, rows, segments, x, slots_stride, own, coming, step, sums, PANEL, 0)
+        run_tile(tile, rows, segments, x, slots_stride, own, (ahead, stride, none), step, sums, PANEL, 0)
         for row in range(rows):
             left = fma(load(sums + row * PANEL), load(finish), load(finish + PANEL))
             right = fma(load(sums + row * PANEL + LANES), load(finish + LANES), load(finish + PANEL + LANES))

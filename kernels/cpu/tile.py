@@ -9,6 +9,7 @@ from functools import cache
 from itertools import product
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -59,9 +60,10 @@ from tailrace.kernels.cpu.vector import (
 )
 
 FORMATS = [*FLOAT_FORMATS.values(), *QUANTIZED_FORMATS.values(), MXFP4]
-# Vectors of running sums that fit in registers, beside the operands. Without AVX-512 a tile takes
-# the two halves of its panel one after the other.
-SUMS, TILE_ROWS = (24, 12) if AVX512 else (5, 5)
+WIDE = FLOAT_FORMATS[torch.float32]
+TILE_ROWS = 12 if AVX512 else 6
+WIDEN = 0  # as a number of rows, makes a tile write its weights to `out` in the WIDE format
+WIDEN_ROWS = 16  # this many rows repay converting a panel once, rather than in every tile
 LINE = 64  # bytes
 
 
@@ -88,7 +90,15 @@ FIELDS = [numba_type(annotation) for annotation in Arguments.__annotations__.val
 
 
 def tile_rows(form: Format) -> int:
-    return min(TILE_ROWS, 6 if form.scaled else TILE_ROWS)
+    """As many as leave registers for the operands."""
+    if AVX512:
+        return TILE_ROWS // 2 if form.scaled else TILE_ROWS
+    return TILE_ROWS if form == WIDE else TILE_ROWS - 1
+
+
+def widens(form: Format) -> bool:
+    """Whether a tile converts each weight to float32, and so gives the same sums as on a WIDE copy."""
+    return form.bits == 16 and form.operand == FLOAT32
 
 
 def read(builder: Any, kind: Any, address: Any, offset: int = 0) -> Any:
@@ -210,17 +220,33 @@ def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: A
         store(builder, target(*cell), builder.load(totals[cell]))
 
 
+def emit_widening(builder: Any, form: Format, given: Arguments) -> None:
+    source = builder.inttoptr(builder.extract_value(given.weights, 0), I8.as_pointer())
+    with cgutils.for_range(builder, builder.mul(given.segments, I64(form.depth // form.step))) as step:
+        inputs = builder.mul(step.index, I64(form.step * PANEL))
+        here, target = builder.gep(source, [builder.add(inputs, inputs)]), builder.gep(given.out, [inputs])
+        for half in range(2):
+            for word, weights in enumerate(decode(builder, form, here, half)):
+                place = builder.gep(target, [I64(word * PANEL + half * LANES)])
+                store(builder, place, builder.bitcast(weights, FLOATS))
+
+
 @intrinsic(prefer_literal=True)
 def dispatch(typing_context: Any, index: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         form, given = FORMATS[index.literal_value], Arguments(*cgutils.unpack_tuple(builder, values[1]))
         end = builder.append_basic_block()
         switch = builder.switch(given.rows, end)
-        for rows in range(1, tile_rows(form) + 1):
+        for rows in range(WIDEN if widens(form) else 1, tile_rows(form) + 1):
             builder.position_at_end(builder.append_basic_block())
             switch.add_case(I64(rows), builder.block)
-            for halves in [[0, 1]] if 2 * rows <= SUMS else [[0], [1]]:
-                emit_tile(builder, form, rows, halves, given)
+            if rows == WIDEN:
+                emit_widening(builder, form, given)
+            elif AVX512 or rows <= 2:
+                emit_tile(builder, form, rows, [0, 1], given)
+            else:  # the registers hold sums for only half a panel
+                emit_tile(builder, form, rows, [0], given)
+                emit_tile(builder, form, rows, [1], given)
             builder.branch(end)
         builder.position_at_end(end)
 

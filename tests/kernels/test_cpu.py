@@ -30,7 +30,7 @@ def test_a_product_is_the_same_in_any_batch_on_any_number_of_threads(dtype, quan
     one, many = CpuKernels(CPU, dtype), CpuKernels(CPU, dtype, threads=3)
     x, linear = torch.randn(290, 200), one.pack([matrix(90, 200)], ACTIVATIONS[1], quantization)
     whole = many.linear(x, linear)
-    for rows in range(1, 15):
+    for rows in range(1, 19):
         assert torch.equal(one.linear(x[-rows:], linear), whole[-rows:])
 
 
