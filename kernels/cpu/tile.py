@@ -234,7 +234,8 @@ def emit_widening(builder: Any, form: Format, given: Arguments) -> None:
 @intrinsic(prefer_literal=True)
 def dispatch(typing_context: Any, index: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        form, given = FORMATS[index.literal_value], Arguments(*cgutils.unpack_tuple(builder, values[1]))
+        form = FORMATS[index.literal_value]
+        given = Arguments(*cgutils.unpack_tuple(builder, builder.load(values[1]), len(FIELDS)))
         end = builder.append_basic_block()
         switch = builder.switch(given.rows, end)
         for rows in range(WIDEN if widens(form) else 1, tile_rows(form) + 1):
@@ -257,14 +258,17 @@ def dispatch(typing_context: Any, index: Any, arguments: Any) -> Any:
 def tile_for(form: Format) -> Native:
     index = FORMATS.index(form)
 
-    def tile(*arguments: Any) -> None:
+    def tile(arguments: Any) -> None:
         dispatch(index, arguments)
 
-    return Native(tile, types.void(types.StarArgTuple(FIELDS)))
+    return Native(tile, types.void(types.CPointer(types.Tuple(FIELDS))))
 
 
-def run_tile(*arguments: Any) -> None:
-    """Calls a tile from compiled code."""
+def run_tile(builder: Any, address: Any, *arguments: Any) -> None:
+    """Calls a tile from compiled code, which leaves out the builder."""
+    # Numba's C wrapper would copy stack arguments with one wide load, which waits for all earlier stores.
+    record = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, arguments))
+    call_address(builder, address, record)
 
 
-define(run_tile, types.void(types.int64, *FIELDS), call_address)
+define(run_tile, types.void(types.int64, *FIELDS), run_tile)
