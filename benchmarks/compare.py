@@ -4,6 +4,7 @@ import argparse
 import json
 import shlex
 import statistics
+from collections import defaultdict
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -34,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--workloads", nargs="+", type=parse_workload, default=list(WORKLOADS.items()), metavar="WORKLOAD",
         help=f"{', '.join(WORKLOADS)}, or CLIENTS,REQUESTS,PROMPT,OUTPUT[,SHARED]")  # fmt: skip
     add("--tailrace-flags", type=shlex.split, default=[], help="as in --tailrace-flags='--speculation off'")
+    add("--rounds", type=int, default=1, help="the servers take this many turns; the median counts")
     add("--peer-cache-gib", type=int, default=6, help="the size of each peer's KV cache")
     add("--output", type=Path, default=Path("compare.json"), help="saved after each measurement")
     add("--update", action="store_true", help="keep the figures in --output that are not measured again")
@@ -118,13 +120,17 @@ def main() -> None:
         arguments.output.write_text(json.dumps(report, indent=1) + "\n")
 
     failures = []
-    for name in names:
+    speeds: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for name in names * arguments.rounds:
         corpus = Corpus(tokens)
         try:
             with start(name, model, arguments) as server:
                 servers.settle(server.process)
                 for label, workload in workloads.items():
                     figures = asdict(measure(server.target, corpus, workload, f"{name} {label}"))
+                    rounds = speeds[name, label]
+                    rounds.append(figures["tokens_per_second"])
+                    figures |= {"tokens_per_second": statistics.median(rounds), "rounds": rounds}
                     entry = report["servers"].setdefault(name, {"workloads": {}})
                     entry["workloads"][label] = figures | {"measured": datetime.now(UTC).isoformat()}
                     entry |= {"ready_seconds": server.ready_seconds, "peak_bytes": server.peak_bytes()}
