@@ -86,26 +86,42 @@ class Decoder:
                 caches.append(self.kernels.new_state(layer, pages_per_group[layer.group]))
         return caches
 
+    @cached_property
+    def late_block(self) -> Block | None:
+        """The last MLP feeds no cache, so it runs only on rows that get logits. Other ranks take none."""
+        last = self.spec.layers[-1]
+        plain = isinstance(last.blocks[-1].body, MlpSpec | ExpertsSpec) and not last.scale
+        return last.blocks[-1] if plain and not self.all_reduce else None
+
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """The rows that the output head takes."""
-        step = _Step(self, batch)
+        """Fills the caches, and returns the residual that `logits` goes on from."""
+        step = _Step(self)
+        step.embed(batch)
         for spec, mixer, cache in zip(self.spec.layers, self.layers, caches, strict=True):
             step.layer(spec, mixer, cache)
-        hidden = step.read(self.spec.final_norm)
-        return step.linear(hidden, self.spec.narrow) if self.spec.narrow else hidden
+        return step.read(None)
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        return self.kernels.linear(
-            self.kernels.take(hidden, rows), self.linears[self.spec.head], float32=True
-        )
+        step = _Step(self)
+        step.residual = self.kernels.take(hidden, rows)
+        if self.late_block:
+            step.add_block(self.late_block)
+        x = step.read(self.spec.final_norm)
+        if self.spec.narrow:
+            x = step.linear(x, self.spec.narrow)
+        return step.linear(x, self.spec.head, float32=True)
 
 
 class _Step:
     """One pass through the model. A block's update waits, so that the next norm can add it for free."""
 
-    def __init__(self, decoder: Decoder, batch: Batch):
-        self.decoder, self.kernels, self.batch = decoder, decoder.kernels, batch
-        spec, kernels, linears = decoder.spec, decoder.kernels, decoder.linears
+    def __init__(self, decoder: Decoder):
+        self.decoder, self.kernels = decoder, decoder.kernels
+        self.residual: Tensor
+        self.update: Tensor | None = None
+
+    def embed(self, batch: Batch) -> None:
+        spec, kernels, linears = self.decoder.spec, self.kernels, self.decoder.linears
         x = kernels.embed(linears[spec.embedding], batch.tokens, spec.embedding_scale)
         if spec.widen:
             x = self.linear(x, spec.widen, float32=True)
@@ -115,17 +131,20 @@ class _Step:
             projected = self.norm(self.linear(x, extra.projection), extra.norm)
             looked_up = kernels.embed(linears[extra.table], batch.tokens, extra.scale)
             self.layer_inputs = kernels.add(projected, looked_up, 0.5**0.5, 0.5**0.5)
-        self.residual = x
-        self.update: Tensor | None = None
+        self.batch, self.residual = batch, x
 
     def layer(self, spec: LayerSpec, mixer: Attention | DeltaNet, cache: Tensor) -> None:
         self.mixer, self.cache = mixer, cache
         for block in spec.blocks:
-            self.update = self.block(block)
-            if block.norm_sum:
-                self.residual = self.norm(self.read(None), block.norm_sum)
+            if block is not self.decoder.late_block:
+                self.add_block(block)
         if spec.scale:
             self.settle(self.decoder.layer_scales[spec])
+
+    def add_block(self, block: Block) -> None:
+        self.update = self.block(block)
+        if block.norm_sum:
+            self.residual = self.norm(self.read(None), block.norm_sum)
 
     def read(self, norm: NormSpec | None) -> Tensor:
         """The residual with every update in it, through a norm if there is one."""

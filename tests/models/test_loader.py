@@ -49,7 +49,7 @@ def test_a_usual_layer_is_seven_operations(saved, monkeypatch):
     for name in ("add_norm", "linear", "attention", "add", "norm", "gate"):
         monkeypatch.setattr(decoder.kernels, name, counted(name, getattr(decoder.kernels, name)))
     logprobs(decoder)
-    assert calls == {"add_norm": 2 * 2 + 1, "linear": 2 * 4 + 1, "attention": 2}
+    assert calls == {"add_norm": 2 * 2 + 1, "linear": 2 * 4 + 1, "attention": 2, "add": 1}
 
 
 def test_quantization_spares_the_embedding_and_routers_and_keeps_the_head_at_8_bits(edited):
