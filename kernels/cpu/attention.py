@@ -31,8 +31,9 @@ from tailrace.kernels.interface import PAGE_SIZE
 
 BLOCK_PAGES = 8
 BLOCK = BLOCK_PAGES * PAGE_SIZE
-TASK_ROWS = 96
+TASK_ROWS = 192
 NO_PEAK = -1e30  # finite, so that subtracting it from a masked score is not NaN
+HEADROOM = 32.0  # a peak may lag this many powers of two, which spares most blocks the search for it
 # A row's state is a vector of its peak score, a vector of partial masses, and its weighted sum of values.
 PEAK, MASS, SUMS = 0, LANES, 2 * LANES
 
@@ -66,15 +67,20 @@ def raise_peak(scores: Floats, count: int, scale: float, state: Floats, state_si
 @inlined
 def weigh(
     scores: Floats, count: int, scale: float, state: Floats, operand: int, slot: Address, stride: int
-) -> None:
-    shift, mass = 0.0 - load(state + PEAK), load(state + MASS)
+) -> bool:
+    """Fails, and leaves the state as it was, if a score is too far above the peak."""
+    shift, mass, highest = 0.0 - load(state + PEAK), load(state + MASS), splat(0.0)
     for i in range(0, count, PAGE_SIZE):
-        left = exp2(fma(load(scores + i), scale, shift))
-        right = exp2(fma(load(scores + i + LANES), scale, shift))
+        left, right = fma(load(scores + i), scale, shift), fma(load(scores + i + LANES), scale, shift)
+        highest = maximum(maximum(left, right), highest)
+        left, right = exp2(left), exp2(right)
         mass += left + right
         store_slot(operand, slot, left, right)
         slot += stride
+    if highest > HEADROOM:
+        return False
     store(state + MASS, mass)
+    return True
 
 
 @inlined
@@ -203,11 +209,14 @@ def attend(
             for i in range(0, seen if cap else 0, LANES):
                 store(line + i, tanh(load(line + i) * (scale / cap)))
             mask(line, seen, earliest(token) - start, positions[token] + 1 - start)
-            raise_peak(line, seen, exponent, state + index * state_size, state_size)
+            if state[index * state_size + PEAK] <= NO_PEAK / 2:
+                raise_peak(line, seen, exponent, state + index * state_size, state_size)
             token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
         for index in range(count):
             line, slot = scores + index * BLOCK, weights + index * slot_bytes
-            weigh(line, seen, exponent, state + index * state_size, operand, slot, weights_stride)
+            if not weigh(line, seen, exponent, state + index * state_size, operand, slot, weights_stride):
+                raise_peak(line, seen, exponent, state + index * state_size, state_size)
+                weigh(line, seen, exponent, state + index * state_size, operand, slot, weights_stride)
         for segment in range(segments):
             index, sums = segments + segment, state + SUMS + segment * PANEL
             now = (base + index * segment_size, stride, own)

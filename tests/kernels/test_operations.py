@@ -145,6 +145,19 @@ def test_attention(both, dtype, shape, options):
     assert_near(*both(run, dtype), TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("rise", [15.0, 30.0, 95.0, -95.0])  # float32 overflows at exp(89)
+def test_attention_to_scores_that_change_steeply_along_the_context(both, rise):
+    layer, length = attention_layer(2, 1, 32), 530
+    qkv, batch = torch.randn(length, 4, 32), ragged_batch([(0, length)], [list(range(1, 20))])
+    qkv[:, :2, 0] = 1 / layer.scale
+    qkv[:, 2, 0] = torch.arange(length) // 270 * rise  # added to each score
+
+    def run(kernels):
+        return kernels.attention(qkv.flatten(1), layer, kernels.new_cache(layer, 20), batch)
+
+    assert_near(*both(run, torch.float32), TOLERANCE[torch.float32])
+
+
 @pytest.mark.parametrize(("rows", "renormalize"), [(1, True), (23, False)])
 @pytest.mark.parametrize("storage", ["float", "int8", "mxfp4"])
 def test_experts(both, rows, renormalize, storage):
