@@ -7,10 +7,11 @@ import psutil
 import torch
 
 from tailrace.kernels.cpu.formats import FLOAT_FORMATS, PANEL, QUANTIZED_FORMATS
+from tailrace.kernels.cpu.matmul import PREFETCH_DISTANCE
 from tailrace.kernels.cpu.memory import Arena
 from tailrace.kernels.cpu.native import Address, Floats, Native, floats_at, ints_at
 from tailrace.kernels.cpu.program import Grid, Program, Team
-from tailrace.kernels.cpu.tile import TILE_ROWS, WIDE, run_tile, tile_for, tile_rows, widens
+from tailrace.kernels.cpu.tile import TILE_ROWS, WIDE, prefetch, run_tile, tile_for, tile_rows, widens
 from tailrace.kernels.cpu.vector import LANES, load, splat, store
 
 THREADS = len(psutil.Process().cpu_affinity())
@@ -23,6 +24,7 @@ def read(first: int, end: int, column: int, scratch: Address, x: Floats, size: i
     for start in range(first * size, first * size + length, LANES):
         part = splat(0.0)
         for stream in range(streams):
+            prefetch(x + start + stream * length + PREFETCH_DISTANCE // 4)
             part += load(x + start + stream * length)
         sums += part
     store(floats_at(scratch), sums)

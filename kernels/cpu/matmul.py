@@ -5,7 +5,7 @@ from typing import Any
 from tailrace.kernels.cpu.formats import CODE_BYTES, CODES, DEPTH, PANEL, store_codes, store_slot
 from tailrace.kernels.cpu.functions import IDENTITY, activate
 from tailrace.kernels.cpu.native import Address, Floats, Ints, Native, floats_at, inlined, ints_at, primitive
-from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, WIDEN, WIDEN_ROWS, run_tile
+from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, WIDEN, WIDEN_ROWS, prefetch, run_tile
 from tailrace.kernels.cpu.vector import (
     FLOATS,
     LANES,
@@ -131,6 +131,8 @@ def multiply(
     panel_bytes = segments * segment_bytes
     panel, sums, none = weights + index * panel_bytes, floats_at(scratch), ints_at(0)
     finish = finish + index * 2 * PANEL
+    for offset in range(0, 2 * PANEL, LANES):  # or else the stream of weights would stop for them
+        prefetch(finish + offset)
     start = column * (LANES if gated else PANEL)
 
     own, step = (panel, segment_bytes, none), LINE
