@@ -121,9 +121,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick look")
     options = parser.parse_args()
-    bandwidth, ceiling = in_new_process(ceilings)
-    print(f"Memory reads {bandwidth / 1e9:.1f} GB/s, bf16 matmul {ceiling / 1e9:.0f} GFLOP/s\n")
-    print("| Shape | Decode, tokens/s | of bandwidth | Prefill, tokens/s | of matmul | Load peak |")
+    print("| Shape | Decode, tokens/s | of GB/s | Prefill, tokens/s | of GFLOP/s | Load peak |")
     print("|---|---|---|---|---|---|")
     for name in options.shapes:
         with tempfile.TemporaryDirectory() as temporary:
@@ -133,12 +131,17 @@ def main() -> None:
                 folder,
                 config | {"num_hidden_layers": options.layers or config["num_hidden_layers"]},
             )
-            peak, (decode, prefill) = in_new_process(load_peak, folder), in_new_process(speeds, folder)
+            peak = in_new_process(load_peak, folder)
+            # A shared host's limits change by the minute, so the higher of those before and after counts.
+            before = in_new_process(ceilings)
+            decode, prefill = in_new_process(speeds, folder)
+            bandwidth, ceiling = map(max, before, in_new_process(ceilings))
             spec = Checkpoint(folder).spec
         layers = layer_parameters_per_token(spec)
         read, computed = 2 * (layers + spec.head.parameters) * decode, 2 * layers * prefill
-        shares = f"{decode:.1f} | {read / bandwidth:.0%} | {prefill:.0f} | {computed / ceiling:.0%}"
-        print(f"| {name} | {shares} | {peak:.2f}x |", flush=True)
+        decoding = f"{decode:.1f} | {read / bandwidth:.0%} of {bandwidth / 1e9:.0f}"
+        prefilling = f"{prefill:.0f} | {computed / ceiling:.0%} of {ceiling / 1e9:.0f}"
+        print(f"| {name} | {decoding} | {prefilling} | {peak:.2f}x |", flush=True)
 
 
 if __name__ == "__main__":
