@@ -1,6 +1,7 @@
 """Random bf16 weights in real models' shapes: speed on the CPU against its limits, and memory while loading.
 
 Both limits count the matrices alone: attention, recurrent state and sampling are treated as overhead.
+Prefill does not count the last layer's MLP, which only the last token needs.
 """
 
 import argparse
@@ -22,12 +23,12 @@ from safetensors.torch import save_file
 from tailrace.kernels.cpu import CpuKernels
 from tailrace.models.checkpoint import Checkpoint, stored_shapes
 from tailrace.models.loader import load_decoder
-from tailrace.models.spec import ExpertsSpec, ModelSpec, find
+from tailrace.models.spec import ExpertsSpec, find
 from tailrace.models.weights import Projection, Weight
 from tailrace.server.engine.core import Engine
 from tailrace.server.messages import EngineConfig, Request, Sampling
 
-PROMPT_TOKENS, DECODE_PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 512, 64, 64, 3
+PROMPT_TOKENS, DECODE_PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 512, 64, 64, 5
 SIZES = (
     "vocab_size",
     "hidden_size",
@@ -80,16 +81,22 @@ def load_peak(folder: Path) -> float:
     return (resident_bytes("VmHWM") - before) / (folder / "model.safetensors").stat().st_size
 
 
-def layer_parameters_per_token(spec: ModelSpec) -> int:
-    total = sum(projection.parameters for projection in find(spec.layers, Projection))
-    for experts in find(spec, ExpertsSpec):
+def parameters_per_token(part: object) -> int:
+    total = sum(projection.parameters for projection in find(part, Projection))
+    for experts in find(part, ExpertsSpec):
         idle = len(experts.up.matrices) - experts.top_k
         total -= idle * (experts.up.matrices[0].parameters + experts.down.matrices[0].parameters)
     return total
 
 
-def speeds(folder: Path) -> tuple[float, float]:
-    """The best decode and prefill rates of one client, in tokens per second."""
+def beside(rate: Callable[[], float], ceiling: Callable[[], float]) -> tuple[float, float]:
+    """A shared host's limits change by the second, so the two take turns. The median ratio counts."""
+    pairs = sorted(((rate(), ceiling()) for _ in range(REPEATS)), key=lambda pair: pair[0] / pair[1])
+    return pairs[REPEATS // 2]
+
+
+def speeds(folder: Path) -> tuple[float, float, float, float]:
+    """One client's decode rate and the memory's, then its prefill rate and the matmul's."""
     engine = Engine(EngineConfig(str(folder), backend="cpu", speculation="off", max_model_len=2048))
     draw = random.Random(0)
 
@@ -102,18 +109,19 @@ def speeds(folder: Path) -> tuple[float, float]:
             times += [time.perf_counter() - start for _ in engine.step().deltas]
         return times
 
-    replies = [serve(DECODE_PROMPT_TOKENS, OUTPUT_TOKENS + 1) for _ in range(REPEATS)]
-    decode = OUTPUT_TOKENS / min(times[-1] - times[0] for times in replies)
-    return decode, PROMPT_TOKENS / min(serve(PROMPT_TOKENS, 1)[0] for _ in range(REPEATS))
+    def decode() -> float:
+        times = serve(DECODE_PROMPT_TOKENS, OUTPUT_TOKENS + 1)
+        return OUTPUT_TOKENS / (times[-1] - times[0])
+
+    def prefill() -> float:
+        return PROMPT_TOKENS / serve(PROMPT_TOKENS, 1)[0]
+
+    return *beside(decode, read_bandwidth), *beside(prefill, lambda: matmul_ceiling(torch.bfloat16))
 
 
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def ceilings() -> tuple[float, float]:
-    return read_bandwidth(), matmul_ceiling(torch.bfloat16)
 
 
 def main() -> None:
@@ -132,13 +140,10 @@ def main() -> None:
                 config | {"num_hidden_layers": options.layers or config["num_hidden_layers"]},
             )
             peak = in_new_process(load_peak, folder)
-            # A shared host's limits change by the minute, so the higher of those before and after counts.
-            before = in_new_process(ceilings)
-            decode, prefill = in_new_process(speeds, folder)
-            bandwidth, ceiling = map(max, before, in_new_process(ceilings))
+            decode, bandwidth, prefill, ceiling = in_new_process(speeds, folder)
             spec = Checkpoint(folder).spec
-        layers = layer_parameters_per_token(spec)
-        read, computed = 2 * (layers + spec.head.parameters) * decode, 2 * layers * prefill
+        layers, late = parameters_per_token(spec.layers), parameters_per_token(spec.layers[-1].blocks[-1])
+        read, computed = 2 * (layers + spec.head.parameters) * decode, 2 * (layers - late) * prefill
         decoding = f"{decode:.1f} | {read / bandwidth:.0%} of {bandwidth / 1e9:.0f}"
         prefilling = f"{prefill:.0f} | {computed / ceiling:.0%} of {ceiling / 1e9:.0f}"
         print(f"| {name} | {decoding} | {prefilling} | {peak:.2f}x |", flush=True)
