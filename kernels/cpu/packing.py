@@ -88,6 +88,7 @@ def allocate(
     multiple = ROTATION if form.operand == CODES else form.depth
     panels, segments = -(-rows // PANEL), (inputs + -inputs % multiple) // form.depth
     weights = arena.zeros(count, panels, segments, form.segment_bytes)
+    weights.fill_(0)  # threads fault in separate huge pages here; within a slice all would wait for one
     outputs = rows // 2 if activation.gated else rows
     return PackedLinear(inputs, outputs, activation, form, weights, torch.zeros(count, panels, 2, PANEL))
 
