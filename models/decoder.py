@@ -88,9 +88,10 @@ class Decoder:
 
     @cached_property
     def late_block(self) -> Block | None:
-        """The last MLP feeds no cache, so it runs only on rows that get logits. Other ranks take none."""
+        """The last MLP feeds no cache, so it runs only on rows that get logits."""
         last = self.spec.layers[-1]
         plain = isinstance(last.blocks[-1].body, MlpSpec | ExpertsSpec) and not last.scale
+        # A sharded MLP needs every rank, and only the first computes logits.
         return last.blocks[-1] if plain and not self.all_reduce else None
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
