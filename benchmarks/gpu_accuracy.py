@@ -15,8 +15,8 @@ from tailrace.kernels.interface import Activation, Attention, Linear
 from tailrace.kernels.triton import TritonKernels
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.loader import load_decoder
-from tailrace.server.engine import self_check
 from tailrace.server.engine.core import Engine
+from tailrace.server.engine.startup import self_check
 from tailrace.server.messages import Delta, EngineConfig, Request, Sampling
 
 # A family of each group, with the head sizes of its real models.

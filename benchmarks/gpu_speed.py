@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tailrace.kernels.interface import PAGE_SIZE, Attention, Kernels
 from tailrace.server.engine.core import Engine
-from tailrace.server.engine.self_check import check_kernels, noise, ragged_batch
+from tailrace.server.engine.startup.self_check import check_kernels, noise, ragged_batch
 from tailrace.server.engine.transfer import fence
 from tailrace.server.messages import EngineConfig, Request, Sampling
 

@@ -14,7 +14,7 @@ from tailrace.models.decoder import Decoder
 from tailrace.models.hub import download
 from tailrace.models.loader import load_decoder
 from tailrace.server.bench.prose import prose
-from tailrace.server.engine.backends import open_device, open_kernels
+from tailrace.server.engine.startup.backends import open_device, open_kernels
 from tailrace.server.messages import EngineConfig
 
 

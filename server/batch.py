@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 from pydantic_core import to_json
 
 from tailrace.server.api.app import GENERATING
-from tailrace.server.api.parsing import parse
-from tailrace.server.api.service import Service
+from tailrace.server.api.http.parsing import parse
+from tailrace.server.service.service import Service
 from tailrace.server.text.request import Fields, Json, RequestError
 
 RESULT_START = b'{"id":"batch_req_'

@@ -13,13 +13,13 @@ from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import Progress
 
-from tailrace.server.api.chat import ChatBody
-from tailrace.server.api.completions import CompletionBody
-from tailrace.server.api.service import Service
-from tailrace.server.api.wire import Body
+from tailrace.server.api.protocols.chat import ChatBody
+from tailrace.server.api.protocols.common import Body
+from tailrace.server.api.protocols.completions import CompletionBody
 from tailrace.server.cli.options import ModelChoice, loading_progress
-from tailrace.server.engine.handle import EngineHandle
+from tailrace.server.engine.processes.handle import EngineHandle
 from tailrace.server.messages import EngineConfig
+from tailrace.server.service.service import Service
 from tailrace.server.text.answer import Answer
 from tailrace.server.text.frontend import Job
 from tailrace.server.text.request import Json, RequestError, refusal

@@ -14,17 +14,17 @@ from pydantic.json_schema import models_json_schema
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
-from tailrace.server.api.anthropic import MessagesBody
-from tailrace.server.api.chat import ChatBody
-from tailrace.server.api.completions import CompletionBody
-from tailrace.server.api.delivery import Delivery
-from tailrace.server.api.errors import error_response
-from tailrace.server.api.guard import Guard
-from tailrace.server.api.parsing import read
-from tailrace.server.api.responses_request import ResponsesBody
-from tailrace.server.api.service import Service
-from tailrace.server.api.tokens import CountTokensBody, DetokenizeBody, TokenizeBody, tokenizer_info
-from tailrace.server.api.wire import Body
+from tailrace.server.api.http.delivery import Delivery
+from tailrace.server.api.http.guard import Guard
+from tailrace.server.api.http.parsing import read
+from tailrace.server.api.protocols.anthropic import MessagesBody
+from tailrace.server.api.protocols.chat import ChatBody
+from tailrace.server.api.protocols.common import Body
+from tailrace.server.api.protocols.completions import CompletionBody
+from tailrace.server.api.protocols.errors import error_response
+from tailrace.server.api.protocols.responses_request import ResponsesBody
+from tailrace.server.api.protocols.tokens import CountTokensBody, DetokenizeBody, TokenizeBody, tokenizer_info
+from tailrace.server.service.service import Service
 from tailrace.server.text.request import Json, RequestError
 
 PLAYGROUND = Path(__file__).with_name("playground")

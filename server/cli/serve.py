@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from tailrace.server.api.logs import configure_logs
+from tailrace.server.api.http.logs import configure_logs
 from tailrace.server.cli.options import ModelChoice, loading_progress, with_engine_options
 from tailrace.server.messages import EngineError
 
@@ -61,7 +61,7 @@ def serve(
     json_logs: Annotated[bool, typer.Option("--json-logs", help="Log one JSON object a line.")] = False,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs."""
-    from tailrace.server.engine.handle import EngineHandle
+    from tailrace.server.engine.processes.handle import EngineHandle
 
     keys = [key.strip() for key in api_key or ()]
     if not all(keys):
@@ -78,8 +78,8 @@ def serve(
     with closing(EngineHandle(config)) as engine:
         prepare_process(choice)
         from tailrace.server.api.app import create_app
-        from tailrace.server.api.lifecycle import Server
-        from tailrace.server.api.service import Service
+        from tailrace.server.api.http.lifecycle import Server
+        from tailrace.server.service.service import Service
 
         service = Service(engine, config, served_model_name or [choice.model], template)
         app = create_app(service, keys, allowed_origins or ())

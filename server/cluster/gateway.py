@@ -9,8 +9,8 @@ from ray.exceptions import RayError
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tailrace.server.api.errors import error_response
-from tailrace.server.api.guard import read_body
+from tailrace.server.api.http.guard import read_body
+from tailrace.server.api.protocols.errors import error_response
 from tailrace.server.text.request import RequestError
 
 PROMPT_START = 256  # characters or token ids

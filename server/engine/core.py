@@ -6,14 +6,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from time import perf_counter
 from typing import NamedTuple
 
-from tailrace.server.engine.child import Assignment
-from tailrace.server.engine.drafter import Drafter
-from tailrace.server.engine.generation import Generation
-from tailrace.server.engine.grammar import Grammar, GrammarCompiler
-from tailrace.server.engine.ranks import Ranks
+from tailrace.server.engine.processes.child import Assignment
+from tailrace.server.engine.processes.ranks import Ranks
+from tailrace.server.engine.request_state import RequestState
 from tailrace.server.engine.runner import Flight, Runner, ScoreReader
-from tailrace.server.engine.speculation import Source
-from tailrace.server.engine.startup import Startup
+from tailrace.server.engine.sampling.grammar import Grammar, GrammarCompiler
+from tailrace.server.engine.speculation.controller import Source
+from tailrace.server.engine.speculation.drafter import Drafter
+from tailrace.server.engine.startup.startup import Startup
 from tailrace.server.messages import (
     Delta,
     EngineConfig,
@@ -51,15 +51,15 @@ class Engine:
         ranks = ranks or Ranks(Assignment(config), [])
         startup = Startup(config, ranks, progress, pipelined)
         self.ready, self.pipelined, self.costs = startup.ready(), startup.pipelined, startup.costs
-        self.scheduler = Scheduler[Generation](
+        self.scheduler = Scheduler[RequestState](
             startup.layout, self.costs, config.enable_prefix_caching, startup.checkpoint.spec.rotary_switch
         )
         shared_group = next((index for index, group in enumerate(startup.groups) if not group.slides), 0)
         self.runner = Runner(startup.model, startup.sampler, shared_group, ranks)
         self.drafter = Drafter(startup, self.scheduler, self.runner)
         self.grammars = GrammarCompiler(config.tokenizer or config.model, self.ready.vocab_size)
-        self.generations: dict[int, Generation] = {}
-        self.compiling: dict[Generation, Future[Grammar]] = {}
+        self.states: dict[int, RequestState] = {}
+        self.compiling: dict[RequestState, Future[Grammar]] = {}
         self.steps: deque[Step] = deque()  # in flight
         self.deltas: list[Delta] = []
         self.last_finish = 0.0
@@ -67,19 +67,19 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.generations or self.steps)
+        return bool(self.states or self.steps)
 
     def add(self, request: Request) -> None:
-        generation = self.generations[request.id] = Generation(request, self.ready.vocab_size)
+        state = self.states[request.id] = RequestState(request, self.ready.vocab_size)
         if request.grammar is None:
-            self.scheduler.add(generation)
+            self.scheduler.add(state)
         else:
-            self.compiling[generation] = self.grammars.submit(request, request.grammar)
+            self.compiling[state] = self.grammars.submit(request, request.grammar)
 
     def abort(self, ids: Iterable[int]) -> None:
         for request_id in ids:
-            if generation := self.generations.get(request_id):
-                self._close(generation)
+            if state := self.states.get(request_id):
+                self._close(state)
 
     def step(self) -> Update:
         self.drafter.adopt_copy()
@@ -95,22 +95,20 @@ class Engine:
             self.scheduler.cache.usage,
             self.scheduler.totals,
         )
-        stats = Stats(running, len(self.generations) - running, usage, *totals, self.drafted, self.accepted)
+        stats = Stats(running, len(self.states) - running, usage, *totals, self.drafted, self.accepted)
         return Update(deltas, stats)
 
     def _start_compiled(self) -> None:
-        if len(self.compiling) == len(self.generations):
+        if len(self.compiling) == len(self.states):
             wait(self.compiling.values(), GRAMMAR_WAIT_SECONDS, FIRST_COMPLETED)
-        for generation, future in [entry for entry in self.compiling.items() if entry[1].done()]:
-            del self.compiling[generation]
+        for state, future in [entry for entry in self.compiling.items() if entry[1].done()]:
+            del self.compiling[state]
             if error := future.exception():
-                self.deltas.append(
-                    Delta(generation.request.id, (), "error", error=f"The grammar failed: {error}")
-                )
-                self._close(generation)
+                self.deltas.append(Delta(state.request.id, (), "error", error=f"The grammar failed: {error}"))
+                self._close(state)
             else:
-                generation.grammar = future.result()
-                self.scheduler.add(generation)
+                state.grammar = future.result()
+                self.scheduler.add(state)
 
     def _launch(self) -> Step | None:
         started = perf_counter()
@@ -124,16 +122,16 @@ class Engine:
 
     def _may_run_ahead(self, step: Step) -> bool:
         """Whether the next step can be launched before the host has seen this one's tokens."""
-        if step.source or any(generation.reads_output for generation in self.scheduler.running):
+        if step.source or any(state.reads_output for state in self.scheduler.running):
             return False
         return not (step.decodes and self.drafter.plan(list(self.scheduler.running), step.work))
 
     def _finish(self, step: Step) -> None:
         flight = step.flight
         flight.wait()
-        for generation, scores in flight.prompt_scores:
+        for state, scores in flight.prompt_scores:
             rows = range(len(scores.chosen))
-            generation.prompt_logprobs += ScoreReader(scores).read(rows, generation.request.logprobs or 0)
+            state.prompt_logprobs += ScoreReader(scores).read(rows, state.request.logprobs or 0)
         outcomes = self._take_tokens(flight)
 
         now = perf_counter()
@@ -152,29 +150,29 @@ class Engine:
         scores = flight.scores and ScoreReader(flight.scores)
         outcomes, end = [], 0
         for chunk in flight.chunks:
-            generation, request = chunk.sequence, chunk.sequence.request
+            state, request = chunk.sequence, chunk.sequence.request
             start, end = end, end + chunk.samples + len(chunk.drafts)
-            if generation.closed:
+            if state.closed:
                 continue
             if chunk.samples:
-                tokens, finish = generation.accept(sampled[start:end], chunk.drafts)
+                tokens, finish = state.accept(sampled[start:end], chunk.drafts)
                 logprobs: tuple[Logprobs, ...] = ()
                 if scores and request.logprobs is not None:
                     logprobs = scores.read(range(start, start + len(tokens)), request.logprobs)
-                self.deltas.append(generation.delta(tokens, finish, logprobs))
+                self.deltas.append(state.delta(tokens, finish, logprobs))
                 if tokens:
-                    self.scheduler.commit(generation, tokens)
+                    self.scheduler.commit(state, tokens)
                 outcomes.append((len(chunk.drafts), max(len(tokens) - 1, 0)))
                 if finish:
-                    self._close(generation)
-            elif chunk.end == generation.max_length:  # it wanted no tokens
-                self.deltas.append(generation.delta([], "length"))
-                self._close(generation)
+                    self._close(state)
+            elif chunk.end == state.max_length:  # it wanted no tokens
+                self.deltas.append(state.delta([], "length"))
+                self._close(state)
         return outcomes
 
-    def _close(self, generation: Generation) -> None:
-        generation.closed = True
-        del self.generations[generation.request.id]
-        self.scheduler.remove(generation)
-        if future := self.compiling.pop(generation, None):
+    def _close(self, state: RequestState) -> None:
+        state.closed = True
+        del self.states[state.request.id]
+        self.scheduler.remove(state)
+        if future := self.compiling.pop(state, None):
             future.cancel()

@@ -7,11 +7,11 @@ import numpy as np
 from torch import Tensor
 
 from tailrace.kernels.interface import Scores
-from tailrace.server.engine.generation import Generation
 from tailrace.server.engine.inputs import Span
 from tailrace.server.engine.model import Model
-from tailrace.server.engine.ranks import Ranks
-from tailrace.server.engine.sampler import Pick, Sampler
+from tailrace.server.engine.processes.ranks import Ranks
+from tailrace.server.engine.request_state import RequestState
+from tailrace.server.engine.sampling.sampler import Pick, Sampler
 from tailrace.server.engine.transfer import download, fence, upload
 from tailrace.server.messages import Logprobs
 from tailrace.server.scheduler.sequence import Chunk
@@ -21,11 +21,11 @@ from tailrace.server.scheduler.sequence import Chunk
 class Flight:
     """A launched step. Its tensors are on the host, and hold their values once `wait` returns."""
 
-    chunks: list[Chunk[Generation]]
+    chunks: list[Chunk[RequestState]]
     wait: Callable[[], None]
     tokens: Tensor | None  # one per sampling chunk and per draft, in the order of the chunks
     scores: Scores | None
-    prompt_scores: list[tuple[Generation, Scores]]
+    prompt_scores: list[tuple[RequestState, Scores]]
 
 
 class ScoreReader:
@@ -46,26 +46,26 @@ class Runner:
         self.shared_group = shared_group
         self.sampled: Tensor  # the last step's tokens, on the device
 
-    def launch(self, chunks: list[Chunk[Generation]]) -> Flight:
+    def launch(self, chunks: list[Chunk[RequestState]]) -> Flight:
         chunks.sort(key=self._leading_pages)
         picks: list[Pick] = []
         spans, rows, carried, scoring = [], [], [], []
         row = 0
         for chunk in chunks:
-            generation, drafts = chunk.sequence, chunk.drafts
-            tokens = generation.tokens[chunk.start : chunk.end]
+            state, drafts = chunk.sequence, chunk.drafts
+            tokens = state.tokens[chunk.start : chunk.end]
             if chunk.scored:
                 scoring.append((chunk, row))
             row += chunk.end - chunk.start
-            if chunk.end > len(generation.tokens):
-                carried.append((row - 1, generation.sampled_row))
+            if chunk.end > len(state.tokens):
+                carried.append((row - 1, state.sampled_row))
                 tokens.append(0)
-            spans.append(Span(tokens + drafts, chunk.start, generation.rotary_offset, generation.table))
+            spans.append(Span(tokens + drafts, chunk.start, state.rotary_offset, state.table))
             if chunk.samples:
-                generation.sampled_row = len(picks)
+                state.sampled_row = len(picks)
                 for count in range(len(drafts) + 1):
                     rows.append(row - 1 + count)
-                    picks.append(Pick(generation, chunk.end + count, drafts[:count]))
+                    picks.append(Pick(state, chunk.end + count, drafts[:count]))
             row += len(drafts)
 
         inputs = self.model.inputs
@@ -86,33 +86,33 @@ class Runner:
                 scores = self._score(logits, self.sampled, max(tops))
         return Flight(chunks, fence(self.device), tokens_on_host, scores, prompt_scores)
 
-    def draft(self, model: Model, depths: list[tuple[Chunk[Generation], int]]) -> None:
+    def draft(self, model: Model, depths: list[tuple[Chunk[RequestState], int]]) -> None:
         """Lets a copy of the model sample ahead. Verification overwrites all that it caches."""
         depths.sort(key=lambda entry: self._leading_pages(entry[0]))
         while chunks := [chunk for chunk, depth in depths if len(chunk.drafts) < depth]:
             spans, picks = [], []
             for chunk in chunks:
-                generation, position = chunk.sequence, chunk.end + len(chunk.drafts)
-                last = (chunk.drafts or generation.tokens)[-1:]
-                spans.append(Span(last, position - 1, generation.rotary_offset, generation.table))
-                picks.append(Pick(generation, position, chunk.drafts))
+                state, position = chunk.sequence, chunk.end + len(chunk.drafts)
+                last = (chunk.drafts or state.tokens)[-1:]
+                spans.append(Span(last, position - 1, state.rotary_offset, state.table))
+                picks.append(Pick(state, position, chunk.drafts))
             model.inputs.fill(spans)
             model.forward()
             tokens = self.sampler.sample(model.logits(range(len(chunks))), picks).tolist()
             for chunk, token in zip(chunks, tokens, strict=True):
                 chunk.drafts.append(token)
 
-    def _leading_pages(self, chunk: Chunk[Generation]) -> bytes:
+    def _leading_pages(self, chunk: Chunk[RequestState]) -> bytes:
         """Sorting by this makes neighbours of sequences that share pages."""
         return chunk.sequence.table[self.shared_group, : chunk.sequence.reserved].tobytes()
 
-    def _score_prompt(self, chunk: Chunk[Generation], first_row: int) -> list[tuple[Generation, Scores]]:
-        generation, results = chunk.sequence, []
+    def _score_prompt(self, chunk: Chunk[RequestState], first_row: int) -> list[tuple[RequestState, Scores]]:
+        state, results = chunk.sequence, []
         for start in chunk.scored[:: self.model.logit_rows]:
             end = min(start + self.model.logit_rows, chunk.scored.stop)
             logits = self.model.logits(range(first_row + start - chunk.start, first_row + end - chunk.start))
-            targets = upload(np.array(generation.tokens[start + 1 : end + 1], np.int32), self.device)
-            results.append((generation, self._score(logits, targets, generation.request.logprobs or 0)))
+            targets = upload(np.array(state.tokens[start + 1 : end + 1], np.int32), self.device)
+            results.append((state, self._score(logits, targets, state.request.logprobs or 0)))
         return results
 
     def _score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:

@@ -11,9 +11,9 @@ from multiprocessing import Pipe
 import httpx
 
 from tailrace.server.api.app import create_app
-from tailrace.server.api.lifecycle import Server
-from tailrace.server.api.service import Service
+from tailrace.server.api.http.lifecycle import Server
 from tailrace.server.messages import Abort, Delta, EngineConfig, EngineError, Logprobs, Ready, Stats, Update
+from tailrace.server.service.service import Service
 from tests.text.driving import CONTEXT
 from tests.text.vocabularies import tiny_tokenizer
 

@@ -10,9 +10,9 @@ from contextlib import closing
 import httpx
 import pytest
 
-from tailrace.server.api import service
 from tailrace.server.api.app import PLAYGROUND
 from tailrace.server.messages import Delta, EngineConfig
+from tailrace.server.service import service
 from tailrace.server.text import limits
 from tailrace.server.text.request import Generation, Options, RequestError
 from tests.api.scripted import BODIES, KEYS, MODEL, ScriptedEngine, eventually, scripted_server
@@ -106,7 +106,7 @@ def test_one_keys_tokenizing_leaves_threads_for_another(http, monkeypatch):
         entered.append(go_on.wait(30))
         return {}
 
-    monkeypatch.setattr("tailrace.server.api.tokens.TokenizeBody.answer", slow)
+    monkeypatch.setattr("tailrace.server.api.protocols.tokens.TokenizeBody.answer", slow)
     with ThreadPoolExecutor(40) as clients:
         flood = [clients.submit(http.post, "/tokenize", json={}) for _ in range(40)]
         assert http.post("/v1/completions", json={"prompt": "a"}, headers=SECOND_KEY).is_success

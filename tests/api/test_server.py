@@ -131,7 +131,7 @@ def test_1000_streams_stay_open_and_their_pages_return(client, tiny_server):
     body = {"prompt": "Hello", "max_tokens": 2000, "ignore_eos": True, "stream": True}
 
     children = psutil.Process(tiny_server.process.pid).children()
-    [engine] = (child for child in children if "tailrace.server.engine.process" in child.cmdline())
+    [engine] = (child for child in children if "tailrace.server.engine.processes.main" in child.cmdline())
 
     async def hold_open():
         async with aiohttp.ClientSession(tiny_server.url, connector=aiohttp.TCPConnector(limit=0)) as session:

@@ -117,7 +117,7 @@ def test_serving_goes_on_when_a_replica_is_killed(cluster, client):
         found = []
         for process in cluster.children(recursive=True):
             with suppress(psutil.Error):
-                if "tailrace.server.engine.process" in process.cmdline():
+                if "tailrace.server.engine.processes.main" in process.cmdline():
                     found.append(process)
         return found
 

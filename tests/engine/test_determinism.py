@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from tailrace.server.engine.warm_up import rehearse_every_size
+from tailrace.server.engine.startup.warm_up import rehearse_every_size
 from tailrace.server.messages import Request
 from tests.checkpoints import reference_logprobs
 from tests.engine.driver import Replies, mixed_requests, run, run_alone, start

@@ -10,7 +10,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from tailrace.server.engine.handle import EngineHandle
+from tailrace.server.engine.processes.handle import EngineHandle
 from tailrace.server.messages import Abort, EngineConfig, EngineError, Request
 from tests.engine.driver import Replies, mixed_requests, run, start
 
@@ -73,7 +73,7 @@ def test_the_ranks_end_with_a_script_that_is_killed_while_they_load(llama, tmp_p
     script = tmp_path / "unguarded.py"
     script.write_text(
         "import sys\n"
-        "from tailrace.server.engine.handle import EngineHandle\n"
+        "from tailrace.server.engine.processes.handle import EngineHandle\n"
         "from tailrace.server.messages import EngineConfig\n"
         "handle = EngineHandle(EngineConfig(sys.argv[1], tensor_parallel_size=2))\n"
         "print('torch' in sys.modules, flush=True)\n"

@@ -3,7 +3,7 @@
 import pytest
 
 from tailrace.models.errors import CheckpointError
-from tailrace.server.engine import resources, startup
+from tailrace.server.engine.startup import resources, startup
 from tailrace.server.messages import EngineError
 from tests.engine.driver import start
 

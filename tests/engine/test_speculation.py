@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from tailrace.server.engine.generation import Generation
-from tailrace.server.engine.lookup import FIRST_ODDS, Lookup
-from tailrace.server.engine.speculation import Plan, Speculation
+from tailrace.server.engine.request_state import RequestState
+from tailrace.server.engine.speculation.controller import Plan, Speculation
+from tailrace.server.engine.speculation.lookup import FIRST_ODDS, Lookup
 from tailrace.server.messages import Request, Sampling
 from tailrace.server.scheduler.costs import StepCosts
 from tests.engine.driver import EOS, mixed_requests, run, start
@@ -109,10 +109,10 @@ def simulate(streams, acceptance, copy_cost, row_seconds=0.0014):
     """The controller's speed-up on a made-up machine, where drafts may cost more than it thinks."""
     rng, costs = random.Random(0), StepCosts(4096, 0.014, 0.0014)
     controller, truth = Speculation(costs, 7, 256), StepCosts(4096, 0.014, row_seconds)
-    generations = [Generation(Request(n, (1,), 9), 10) for n in range(streams)]
+    states = [RequestState(Request(n, (1,), 9), 10) for n in range(streams)]
     plain, tokens, seconds = costs.seconds(streams), 0, 0
     while tokens < 4000:
-        if plan := controller.plan(generations, streams, has_copy=True):
+        if plan := controller.plan(states, streams, has_copy=True):
             rejections = [[rng.random() > acceptance for _ in range(plan.depth)] for _ in range(streams)]
             outcomes = [(plan.depth, [*rejected, True].index(True)) for rejected in rejections]
             spent = plan.depth * copy_cost * plain + truth.seconds(streams * (1 + plan.depth))

@@ -24,9 +24,9 @@ from tailrace.kernels.triton import TritonKernels
 from tailrace.kernels.triton.gpu import Gpu
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.loader import load_decoder
-from tailrace.server.engine import self_check, warm_up
 from tailrace.server.engine.inputs import Inputs
 from tailrace.server.engine.model import Model
+from tailrace.server.engine.startup import self_check, warm_up
 from tailrace.server.scheduler.layout import Group, Layout
 
 # The multiprocessors and shared memory of an A100, an RTX 4090 and an H100.

@@ -8,7 +8,7 @@ import torch
 
 from tailrace.kernels.interface import PAGE_SIZE, Attention
 from tailrace.kernels.triton.attention_plan import NO_WINDOW, SHORT_QUERY, Layout, make_plan
-from tailrace.server.engine.self_check import deviation, noise, ragged_batch
+from tailrace.server.engine.startup.self_check import deviation, noise, ragged_batch
 
 
 def page_tables(spans, shared):

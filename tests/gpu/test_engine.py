@@ -10,7 +10,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tailrace.kernels.triton import TritonKernels, pointwise
 from tailrace.kernels.triton.gpu import Gpu
-from tailrace.server.engine.startup import Startup
+from tailrace.server.engine.startup.startup import Startup
 from tailrace.server.messages import EngineError, Request, Sampling
 from tests.checkpoints import reference_logprobs, tiny_checkpoint
 from tests.engine.driver import mixed_requests, run, start
@@ -61,7 +61,7 @@ def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch, family, quantizat
 
     monkeypatch.setattr(Gpu, "launch", note)
     monkeypatch.setattr(Startup, "prepare", prepare_as_on_a_gpu)
-    monkeypatch.setattr("tailrace.server.engine.self_check.check_kernels", lambda *args: None)
+    monkeypatch.setattr("tailrace.server.engine.startup.self_check.check_kernels", lambda *args: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", str)
     options = {
         "quantization": quantization,

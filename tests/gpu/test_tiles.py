@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tailrace.kernels.interface import IDENTITY, Activation, DeltaNet, Experts, Linear, SamplingBatch
-from tailrace.server.engine.self_check import (
+from tailrace.server.engine.startup.self_check import (
     deviation,
     noise,
     pack_noise,

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tailrace.server.api.errors import openai_error
-from tailrace.server.api.wire import BlocksReply, named_frame
+from tailrace.server.api.protocols.common import BlocksReply, named_frame
+from tailrace.server.api.protocols.errors import openai_error
 from tailrace.server.text.answer import Block
 from tailrace.server.text.frontend import Job
 from tailrace.server.text.history import read_arguments

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tailrace.server.api.errors import error_response
+from tailrace.server.api.protocols.errors import error_response
 from tailrace.server.text import limits
 from tailrace.server.text.request import RequestError
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
-from tailrace.server.api.service import Service
 from tailrace.server.messages import EngineError, Progress
+from tailrace.server.service.service import Service
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers reuse an idle connection
 log = logging.getLogger("tailrace")

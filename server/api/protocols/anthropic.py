@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
-from tailrace.server.api.errors import anthropic_error
-from tailrace.server.api.wire import (
+from tailrace.server.api.protocols.common import (
     BlocksReply,
     Body,
     Content,
@@ -20,6 +19,7 @@ from tailrace.server.api.wire import (
     named_frame,
     tool_call,
 )
+from tailrace.server.api.protocols.errors import anthropic_error
 from tailrace.server.text import limits
 from tailrace.server.text.answer import Block
 from tailrace.server.text.frontend import Job

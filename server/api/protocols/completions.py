@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictInt
 
-from tailrace.server.api.wire import (
+from tailrace.server.api.protocols.common import (
     LOWEST_LOGPROB,
     Body,
     ChoicesReply,

@@ -12,7 +12,7 @@ from threading import Lock, Thread
 from typing import NoReturn
 
 from tailrace.models.errors import CheckpointError
-from tailrace.server.engine.child import Assignment, Child
+from tailrace.server.engine.processes.child import Assignment, Child
 from tailrace.server.messages import Abort, EngineError
 
 SWITCH_SECONDS = 0.0005  # how long a background thread may keep the step loop from the interpreter
@@ -58,7 +58,7 @@ def lead(assignment: Assignment, parent: Parent) -> None:
 
     # Imported late, so that the ranks import together and a dying parent is noticed meanwhile.
     from tailrace.server.engine.core import Engine
-    from tailrace.server.engine.ranks import Ranks
+    from tailrace.server.engine.processes.ranks import Ranks
 
     ranks = Ranks(assignment, [rank.connection for rank in others])
     engine = Engine(assignment.config, parent.send, ranks=ranks)
@@ -79,8 +79,8 @@ def lead(assignment: Assignment, parent: Parent) -> None:
 
 
 def follow(assignment: Assignment, parent: Parent) -> None:
-    from tailrace.server.engine.ranks import Ranks
-    from tailrace.server.engine.startup import Startup
+    from tailrace.server.engine.processes.ranks import Ranks
+    from tailrace.server.engine.startup.startup import Startup
 
     ranks = Ranks(assignment, [parent.connection])
     model = Startup(assignment.config, ranks).model

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from tailrace.server.engine.generation import Generation
-from tailrace.server.engine.lookup import FIRST_ODDS, Lookup
+from tailrace.server.engine.request_state import RequestState
+from tailrace.server.engine.speculation.lookup import FIRST_ODDS, Lookup
 from tailrace.server.scheduler.costs import StepCosts
 
 Source = Literal["lookup", "copy"]
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     speedup: float
     source: Source
     depth: int
-    drafts: dict[Generation, list[int]]  # from lookup
+    drafts: dict[RequestState, list[int]]  # from lookup
 
 
 class Speculation:
@@ -36,7 +36,7 @@ class Speculation:
         self.copy_cost = FIRST_COST  # of a pass of the copy, in plain steps
         self.until_check = RECHECK_AFTER
 
-    def plan(self, streams: list[Generation], work: float, has_copy: bool) -> Plan | None:
+    def plan(self, streams: list[RequestState], work: float, has_copy: bool) -> Plan | None:
         """For a step that yields one token per stream, and would be this much work without drafts."""
         depth = min(self.max_depth, self.max_rows // len(streams) - 1)
         if depth < 1 or self.until_check <= 0:
@@ -78,7 +78,7 @@ class Speculation:
     def _slowdown(self, work: float, drafts_per_stream: float) -> float:
         return self.costs.seconds(work * (1 + drafts_per_stream)) / self.costs.seconds(work)
 
-    def _plan_lookup(self, streams: list[Generation], work: float, depth: int) -> Plan:
+    def _plan_lookup(self, streams: list[RequestState], work: float, depth: int) -> Plan:
         # A draft must be likelier than the share of a step that it adds.
         least_chance = max((self._slowdown(work, depth) - 1) / depth, LEAST_CHANCE)
         drafts, expected = {}, 0.0

@@ -4,8 +4,7 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field
 
-from tailrace.server.api.completions import ChoicesBody
-from tailrace.server.api.wire import (
+from tailrace.server.api.protocols.common import (
     LOWEST_LOGPROB,
     Body,
     ChoicesReply,
@@ -16,6 +15,7 @@ from tailrace.server.api.wire import (
     join,
     tool_call,
 )
+from tailrace.server.api.protocols.completions import ChoicesBody
 from tailrace.server.text import limits
 from tailrace.server.text.answer import Event, Scored
 from tailrace.server.text.frontend import Job

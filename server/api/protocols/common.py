@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
-from tailrace.server.api.errors import openai_error
+from tailrace.server.api.protocols.errors import openai_error
 from tailrace.server.text.answer import Answer, Block, Event
 from tailrace.server.text.frontend import Job
 from tailrace.server.text.request import Constraint, Fields, Generation, Json, Options, RequestError, Tool

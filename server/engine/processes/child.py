@@ -30,7 +30,7 @@ class Child:
         with theirs:
             # A module rather than multiprocessing, which would import the user's script a second time.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tailrace.server.engine.process", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "tailrace.server.engine.processes.main", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=STDERR,
                 pass_fds=[theirs.fileno()],

@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from threading import Thread
 
-from tailrace.server.engine.child import Assignment, Child
+from tailrace.server.engine.processes.child import Assignment, Child
 from tailrace.server.messages import Abort, EngineConfig, Progress, Ready, Request, Update
 
 Outbox = SimpleQueue[list[Request] | Abort | None]

@@ -5,17 +5,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 
 from tailrace.models.decoder import Decoder
-from tailrace.server.engine.generation import Generation
 from tailrace.server.engine.model import SHORT_QUERY
+from tailrace.server.engine.request_state import RequestState
 from tailrace.server.engine.runner import Runner
-from tailrace.server.engine.speculation import Plan, Source, Speculation
-from tailrace.server.engine.startup import Startup
+from tailrace.server.engine.speculation.controller import Plan, Source, Speculation
+from tailrace.server.engine.startup.startup import Startup
 from tailrace.server.scheduler.scheduler import Scheduler
 from tailrace.server.scheduler.sequence import Chunk
 
 
 class Drafter:
-    def __init__(self, startup: Startup, scheduler: Scheduler[Generation], runner: Runner):
+    def __init__(self, startup: Startup, scheduler: Scheduler[RequestState], runner: Runner):
         self.startup, self.scheduler, self.runner = startup, scheduler, runner
         depth = SHORT_QUERY - 1 if startup.speculates else 0
         self.controller = Speculation(startup.costs, depth, startup.model.logit_rows)
@@ -24,10 +24,10 @@ class Drafter:
         if startup.copy_bytes and not self.copy:
             self.building = ThreadPoolExecutor(1).submit(startup.load_copy)
 
-    def plan(self, streams: list[Generation], work: float) -> Plan | None:
+    def plan(self, streams: list[RequestState], work: float) -> Plan | None:
         return self.controller.plan(streams, work, has_copy=self.copy is not None)
 
-    def draft(self, chunks: list[Chunk[Generation]], work: float) -> Source | None:
+    def draft(self, chunks: list[Chunk[RequestState]], work: float) -> Source | None:
         """For a step that only decodes, with no other in flight. Returns the source, if it gave any."""
         if not (plan := self.plan([chunk.sequence for chunk in chunks], work)):
             return None

@@ -5,7 +5,7 @@ import os
 import torch
 
 from tailrace.kernels.interface import Kernels
-from tailrace.server.engine.resources import usable_cores
+from tailrace.server.engine.startup.resources import usable_cores
 from tailrace.server.messages import EngineConfig, EngineError
 
 

@@ -4,8 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tailrace.server.api.responses_reply import ResponsesReply, WireName
-from tailrace.server.api.wire import Body, Content, Function, Many, OutputFormat, ToolName, join, tool_call
+from tailrace.server.api.protocols.common import (
+    Body,
+    Content,
+    Function,
+    Many,
+    OutputFormat,
+    ToolName,
+    join,
+    tool_call,
+)
+from tailrace.server.api.protocols.responses_reply import ResponsesReply, WireName
 from tailrace.server.text import limits
 from tailrace.server.text.frontend import Job
 from tailrace.server.text.request import Conversation, Fields, Generation, Json, Tool

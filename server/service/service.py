@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from tailrace.server.api.metrics import Metrics, Timing
-from tailrace.server.engine.handle import EngineHandle
+from tailrace.server.engine.processes.handle import EngineHandle
 from tailrace.server.messages import Abort, Delta, EngineConfig, EngineError, Progress
+from tailrace.server.service.metrics import Metrics, Timing
 from tailrace.server.text import limits
 from tailrace.server.text.answer import Event
 from tailrace.server.text.frontend import Frontend, Job

@@ -4,16 +4,16 @@ import struct
 from functools import cached_property
 from hashlib import blake2b
 
-from tailrace.server.engine.grammar import Grammar
-from tailrace.server.engine.lookup import Lookup
-from tailrace.server.engine.penalties import Penalties, penalizes
+from tailrace.server.engine.sampling.grammar import Grammar
+from tailrace.server.engine.sampling.penalties import Penalties, penalizes
+from tailrace.server.engine.speculation.lookup import Lookup
 from tailrace.server.messages import Delta, FinishReason, Logprobs, Request
 from tailrace.server.scheduler.sequence import Sequence
 
 WORD = 2**64 - 1
 
 
-class Generation(Sequence):
+class RequestState(Sequence):
     def __init__(self, request: Request, vocab_size: int):
         super().__init__(request)
         sampling = request.sampling

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, distributed
 
 from tailrace.models.sharding import Shard
-from tailrace.server.engine.child import Assignment
 from tailrace.server.engine.inputs import Inputs, Span
+from tailrace.server.engine.processes.child import Assignment
 
 
 class Ranks:

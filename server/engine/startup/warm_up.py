@@ -9,10 +9,10 @@ from tailrace.kernels.interface import PAGE_SIZE, Attention, Kernels, Matrix
 from tailrace.models.decoder import Decoder
 from tailrace.models.spec import find
 from tailrace.models.weights import Projection
-from tailrace.server.engine.generation import Generation
 from tailrace.server.engine.inputs import Span
 from tailrace.server.engine.model import SHORT_QUERY, Model
-from tailrace.server.engine.sampler import Pick, Sampler
+from tailrace.server.engine.request_state import RequestState
+from tailrace.server.engine.sampling.sampler import Pick, Sampler
 from tailrace.server.engine.transfer import fence
 from tailrace.server.messages import Request, Sampling
 from tailrace.server.scheduler.costs import StepCosts
@@ -50,8 +50,8 @@ def rehearse_every_size(model: Model, layout: Layout) -> None:
 
 def rehearse_sampling(model: Model, sampler: Sampler, rows: int) -> None:
     logits = model.logits([0] * rows)
-    generation = Generation(Request(0, (0,), 1, Sampling(logit_bias=((0, 1.0),))), logits.shape[1])
-    model.kernels.score(logits, sampler.sample(logits, [Pick(generation, 1, [])] * rows), 1)
+    state = RequestState(Request(0, (0,), 1, Sampling(logit_bias=((0, 1.0),))), logits.shape[1])
+    model.kernels.score(logits, sampler.sample(logits, [Pick(state, 1, [])] * rows), 1)
 
 
 def rehearse_int8(kernels: Kernels) -> None:

@@ -6,8 +6,8 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tailrace.server.api.service import Service
-from tailrace.server.api.wire import Reply
+from tailrace.server.api.protocols.common import Reply
+from tailrace.server.service.service import Service
 from tailrace.server.text.request import RequestError
 
 STREAM_HEADERS = [

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.interface import Kernels, SamplingBatch
-from tailrace.server.engine.generation import Generation
-from tailrace.server.engine.penalties import TOKEN
+from tailrace.server.engine.request_state import RequestState
+from tailrace.server.engine.sampling.penalties import TOKEN
 from tailrace.server.engine.transfer import Mirror, upload
 
 SETTINGS = 5
@@ -20,7 +20,7 @@ SETTINGS = 5
 class Pick(NamedTuple):
     """A row of logits: it yields the token at `position`, after the known tokens and then the drafts."""
 
-    generation: Generation
+    state: RequestState
     position: int
     drafts: list[int]
 
@@ -37,9 +37,9 @@ class Sampler:
     def sample(self, logits: Tensor, picks: list[Pick]) -> Tensor:
         """Leaves the logits as they were, so that logprobs are the model's own."""
         rows = len(picks)
-        settings = b"".join([pick.generation.settings for pick in picks])
+        settings = b"".join([pick.state.settings for pick in picks])
         self.fields.array[2:, :rows] = np.frombuffer(settings, np.int32).reshape(rows, SETTINGS).T
-        self.keys[:rows] = [generation.noise_key(position) for generation, position, _ in picks]
+        self.keys[:rows] = [state.noise_key(position) for state, position, _ in picks]
         self.fields.push()
         batch = self.batch(rows, self._constrain(picks))
         with self._penalized(logits, picks):
@@ -53,11 +53,11 @@ class Sampler:
         return SamplingBatch(temperature, top_k, top_p, min_p, keys, limits, allowed)
 
     def _constrain(self, picks: list[Pick]) -> bool:
-        if not any(pick.generation.grammar for pick in picks):
+        if not any(pick.state.grammar for pick in picks):
             return False
-        for mask, (generation, _, drafts) in zip(self.masks.array, picks, strict=False):
-            if generation.grammar:
-                generation.grammar.fill(mask, drafts)
+        for mask, (state, _, drafts) in zip(self.masks.array, picks, strict=False):
+            if state.grammar:
+                state.grammar.fill(mask, drafts)
             else:
                 mask[:] = -1
         self.masks.push(np.s_[: len(picks)])
@@ -66,9 +66,9 @@ class Sampler:
     @contextmanager
     def _penalized(self, logits: Tensor, picks: list[Pick]) -> Iterator[None]:
         edits = {
-            row: generation.penalties.edits(generation.tokens, drafts, position)
-            for row, (generation, position, drafts) in enumerate(picks)
-            if generation.penalties
+            row: state.penalties.edits(state.tokens, drafts, position)
+            for row, (state, position, drafts) in enumerate(picks)
+            if state.penalties
         }
         if not edits:
             yield

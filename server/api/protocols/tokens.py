@@ -2,9 +2,9 @@
 
 from pydantic import Field
 
-from tailrace.server.api.anthropic import MessagesBody
-from tailrace.server.api.chat import ChatPrompt, Message
-from tailrace.server.api.wire import Many
+from tailrace.server.api.protocols.anthropic import MessagesBody
+from tailrace.server.api.protocols.chat import ChatPrompt, Message
+from tailrace.server.api.protocols.common import Many
 from tailrace.server.text import limits
 from tailrace.server.text.frontend import Frontend
 from tailrace.server.text.request import Fields, Json, RequestError, TokenIds

@@ -8,13 +8,13 @@ from tailrace.kernels.interface import PAGE_SIZE
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.decoder import Decoder
 from tailrace.models.loader import load_decoder, load_draft, weight_bytes
-from tailrace.server.engine import warm_up
-from tailrace.server.engine.backends import backend_name, open_device, open_kernels
 from tailrace.server.engine.inputs import Inputs
 from tailrace.server.engine.model import Model
-from tailrace.server.engine.ranks import Ranks
-from tailrace.server.engine.resources import free_memory
-from tailrace.server.engine.sampler import Sampler
+from tailrace.server.engine.processes.ranks import Ranks
+from tailrace.server.engine.sampling.sampler import Sampler
+from tailrace.server.engine.startup import warm_up
+from tailrace.server.engine.startup.backends import backend_name, open_device, open_kernels
+from tailrace.server.engine.startup.resources import free_memory
 from tailrace.server.messages import EngineConfig, EngineError, Progress, Ready
 from tailrace.server.scheduler.costs import StepCosts
 from tailrace.server.scheduler.layout import Group, Layout, plan_layout
@@ -122,7 +122,7 @@ class Startup:
             free,
         )
         if backend_name(config) == "triton":
-            from tailrace.server.engine.self_check import check_kernels
+            from tailrace.server.engine.startup.self_check import check_kernels
 
             check_kernels(self.kernels, decoder, config.quantization)
         return decoder

@@ -1,0 +1,1 @@
+"""What all routes share: connections, keys, bodies, delivery and logs."""

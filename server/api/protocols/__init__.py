@@ -1,0 +1,1 @@
+"""One thin module per protocol: its request bodies and its replies."""

@@ -1,0 +1,1 @@
+"""The engine's process, its further ranks, and the front end's handle on them."""

@@ -1,0 +1,1 @@
+"""Drafts, which make a step yield several tokens and never change a reply."""
