@@ -1,8 +1,6 @@
 """Reads a checkpoint's weights into the form that a back end takes."""
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 
 import torch
 from torch import Tensor
@@ -11,25 +9,17 @@ from tailrace.kernels.interface import (
     Attention,
     DeltaNet,
     Kernels,
-    Linear,
-    Matrix,
-    Mxfp4,
     Norm,
     Quantization,
 )
-from tailrace.kernels.interface.quantize import INT4_GROUP, MXFP4_GROUP
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.decoder import Decoder
 from tailrace.models.errors import CheckpointError
+from tailrace.models.packing import Progress, pack_matrices, plan_packing, weight_bytes
 from tailrace.models.rotary import Rotary
 from tailrace.models.sharding import Shard, shard_spec
 from tailrace.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, ModelSpec, NormSpec, find
-from tailrace.models.storage import temporary
-from tailrace.models.weights import MatrixSpec, Projection, Weight
-
-Progress = Callable[[float], object]
-
-BYTES_PER_WEIGHT = {"int8": 1, "int4": 0.5 + 2 / INT4_GROUP, "mxfp4": 0.5 + 1 / MXFP4_GROUP}
+from tailrace.models.weights import Weight
 
 
 def load_decoder(
@@ -43,7 +33,7 @@ def load_decoder(
 ) -> Decoder:
     """Refuses at once if this rank's weights need more than `free_bytes`."""
     spec = shard_spec(checkpoint.spec, shard.rank, shard.size) if shard else checkpoint.spec
-    plan = _plan(spec, quantization)
+    plan = plan_packing(spec, quantization)
     needed = weight_bytes(spec, kernels.dtype, quantization)
     if free_bytes is not None and needed > free_bytes:
         raise CheckpointError(
@@ -55,7 +45,7 @@ def load_decoder(
     mixers = small.mixers()
     expert_scales = {part: small.vector(part.scales) for part in find(spec, ExpertsSpec) if part.scales}
     layer_scales = {layer: checkpoint.read(layer.scale).item() for layer in spec.layers if layer.scale}
-    linears = _pack(checkpoint, kernels, plan, progress)
+    linears = pack_matrices(checkpoint, kernels, plan, progress)
     linears.setdefault(spec.embedding, linears[spec.head])
     all_reduce = shard.all_reduce if shard and shard.size > 1 else None
     return Decoder(spec, kernels, linears, small.norms, mixers, expert_scales, layer_scales, all_reduce)
@@ -63,62 +53,8 @@ def load_decoder(
 
 def load_draft(checkpoint: Checkpoint, decoder: Decoder) -> Decoder:
     """An int8 copy that shares all that int8 leaves as it is, and runs on the same caches."""
-    plan = {projection: kind for projection, kind in _plan(decoder.spec, "int8").items() if kind}
-    return replace(decoder, linears=decoder.linears | _pack(checkpoint, decoder.kernels, plan))
-
-
-def weight_bytes(spec: ModelSpec, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
-    """About what the matrices take once loaded."""
-    total = 0.0
-    for projection, kind in _plan(spec, quantization).items():
-        stored_as = "mxfp4" if projection.matrices[0].exponents else kind
-        total += projection.parameters * (BYTES_PER_WEIGHT[stored_as] if stored_as else dtype.itemsize)
-    return int(total)
-
-
-def _plan(spec: ModelSpec, quantization: Quantization | None) -> dict[Projection, Quantization | None]:
-    """What to pack, and how. An unquantized tied head serves as the embedding too."""
-    plan: dict[Projection, Quantization | None] = {}
-    for projection in find(spec, Projection):
-        if quantization is None or projection.narrowest == "float" or projection.matrices[0].exponents:
-            plan[projection] = None
-        else:
-            plan[projection] = "int8" if projection.narrowest == "int8" else quantization
-    if spec.tied and plan[spec.head] is None:
-        del plan[spec.embedding]
-    return plan
-
-
-def _pack(
-    checkpoint: Checkpoint,
-    kernels: Kernels,
-    plan: Mapping[Projection, Quantization | None],
-    progress: Progress | None = None,
-) -> dict[Projection, Linear]:
-    """Largest first: a matrix is in memory twice while it is packed, which is free while there is room."""
-    linears = {}
-    done, total = 0, sum(projection.parameters for projection in plan)
-    for projection in sorted(plan, key=lambda projection: -projection.matrices[0].parameters):
-        matrices = (_matrix(checkpoint, matrix) for matrix in projection.matrices)
-        count = len(projection.matrices)
-        linears[projection] = kernels.pack(matrices, projection.activation, plan[projection], count)
-        done += projection.parameters
-        if progress:
-            progress(done / total)
-    checkpoint.tensors.close()
-    return linears
-
-
-def _matrix(checkpoint: Checkpoint, spec: MatrixSpec) -> Matrix:
-    def stack(weights: Sequence[Weight], last_row_dim: int = -2) -> Tensor:
-        bands = [checkpoint.read(weight).flatten(0, last_row_dim) for weight in weights]
-        if len(bands) == 1:
-            return bands[0]
-        dtype = reduce(torch.promote_types, (band.dtype for band in bands))
-        return torch.cat(bands, out=temporary(sum(map(len, bands)), *bands[0].shape[1:], dtype=dtype))
-
-    weight = Mxfp4(stack(spec.bands), stack(spec.exponents)) if spec.exponents else stack(spec.bands)
-    return Matrix(weight, stack(spec.biases, -1) if spec.biases else None)
+    plan = {projection: kind for projection, kind in plan_packing(decoder.spec, "int8").items() if kind}
+    return replace(decoder, linears=decoder.linears | pack_matrices(checkpoint, decoder.kernels, plan))
 
 
 class _SmallTensors:

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cpu import attention as paged
-from tailrace.kernels.cpu import delta_net, matmul, rowwise, sampling
+from tailrace.kernels.cpu import delta_net, rowwise, sampling
 from tailrace.kernels.cpu import experts as routing
 from tailrace.kernels.cpu.cache import store_rows, touch_pages
-from tailrace.kernels.cpu.formats import DEPTH, FLOAT_FORMATS, STORAGE, Format
+from tailrace.kernels.cpu.formats import DEPTH, FLOAT_FORMATS, STORAGE
 from tailrace.kernels.cpu.functions import ACTIVATIONS
-from tailrace.kernels.cpu.memory import Arena, Workspace
-from tailrace.kernels.cpu.native import Native
-from tailrace.kernels.cpu.packing import PackedLinear, pack
-from tailrace.kernels.cpu.program import Grid, Program, Team
-from tailrace.kernels.cpu.tile import WIDE, tile_for, tile_rows, widens
+from tailrace.kernels.cpu.launcher import Launcher
+from tailrace.kernels.cpu.linear import embed, multiply, tiles
+from tailrace.kernels.cpu.memory import Workspace
+from tailrace.kernels.cpu.packing import pack
+from tailrace.kernels.cpu.program import Grid, Program
 from tailrace.kernels.interface import (
     IDENTITY,
     PAGE_SIZE,
@@ -35,11 +35,10 @@ from tailrace.kernels.interface import (
     Scores,
 )
 
-MATMUL_ROWS = 264  # per task: their activations stay in the second-level cache
 EVERYTHING = 1 << 30
 
 
-class CpuKernels(Kernels):
+class CpuKernels(Kernels, Launcher):
     replays_any_rows = True
 
     def __init__(
@@ -49,12 +48,9 @@ class CpuKernels(Kernels):
         cache_dtype: torch.dtype | None = None,
         threads: int = 1,
     ):
-        super().__init__(device, dtype, cache_dtype)
-        self.team = Team(threads)
-        self.arena = Arena()
-        self.recording: tuple[Program, Workspace] | None = None
+        Kernels.__init__(self, device, dtype, cache_dtype)
+        Launcher.__init__(self, threads)
         self.stores: list[tuple[Batch, tuple[int, int, int]]] = []  # the recording's, for `touch_pages`
-        self.by_rows = Grid(block_rows=16, blocks=threads)
 
     def record(self, step: Callable[[], Tensor]) -> Replay:
         program, _ = self.recording = Program(self.team), Workspace(self.arena)
@@ -75,32 +71,6 @@ class CpuKernels(Kernels):
 
     def finish_loading(self) -> None:
         torch.set_num_threads(1)  # torch's idle threads spin, and would take cores from ours
-
-    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return (
-            self.recording[1].empty(*shape, dtype=dtype)
-            if self.recording
-            else torch.empty(shape, dtype=dtype)
-        )
-
-    def launch(self, task: Native, grid: Grid, live: int, scratch: int = 0, /, **arguments: Any) -> None:
-        """Adds a stage to the recording, or else runs it now on `live` rows."""
-        self.team.reserve(scratch)
-        if self.recording:
-            program, workspace = self.recording
-            held = {
-                name: workspace.hold(value) for name, value in arguments.items() if isinstance(value, Tensor)
-            }
-            program.add(task, grid, arguments | held)
-        else:
-            program = Program(self.team)
-            program.add(task, grid, arguments)
-            program.run(live)
-
-    def map_rows(self, task: Native, rows: int, width: int, /, **arguments: Any) -> Tensor:
-        out = self.empty(rows, width)
-        self.launch(task, self.by_rows, rows, out=out, width=width, **arguments)
-        return out
 
     def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> None:
         if self.recording:
@@ -131,9 +101,7 @@ class CpuKernels(Kernels):
         return self.arena.zeros(pages, layer.state_size, dtype=torch.float32)
 
     def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
-        assert isinstance(table, PackedLinear)
-        source = {"table": table.weights[0], "storage": STORAGE[table.format.name]}
-        return self.map_rows(rowwise.embed, len(ids), table.inputs, ids=ids, scale=scale, **source)
+        return embed(self, table, ids, scale)
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return self.map_rows(rowwise.take, len(rows), x.shape[1], x=x, rows=rows)
@@ -160,59 +128,7 @@ class CpuKernels(Kernels):
         return self.map_rows(rowwise.gate, *x.shape, x=x, gates=gate, single=gate.shape[1] == 1, **kind)
 
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
-        return self.multiply(x, linear, len(x))
-
-    def multiply(
-        self,
-        x: Tensor,
-        linear: Linear,
-        rows: int,
-        copies: int = 1,
-        sources: Tensor | None = None,
-        groups: Tensor | None = None,
-    ) -> Tensor:
-        """With experts, each of the step's rows has `copies` rows here, sorted into `groups`."""
-        assert isinstance(linear, PackedLinear)
-        form, activation, (count, panels, segments, segment_bytes) = (
-            linear.format,
-            linear.activation,
-            linear.weights.shape,
-        )
-        # An odd number of slots keeps a tile's segments out of each other's cache sets.
-        slots = self.empty(segments, (rows * copies | 1) * form.slot_bytes, dtype=torch.uint8)
-        operands = {"slots": slots, "slot_bytes": form.slot_bytes}
-        self.launch(
-            matmul.prepare,
-            self.by_rows._replace(row_factor=copies),
-            rows,
-            x=x,
-            width=linear.inputs,
-            sources=sources,
-            **operands,
-            **form._asdict(),
-        )
-        out = self.empty(rows * copies, linear.outputs)
-        grid = Grid(MATMUL_ROWS, blocks=self.team.threads // panels, columns=panels)
-        self.launch(
-            matmul.multiply,
-            grid if groups is None else Grid(1, columns=panels, row_factor=copies, row_limit=count),
-            rows,
-            matmul.SUMS_BYTES + widens(form) * segments * WIDE.segment_bytes,
-            weights=linear.weights,
-            panels=panels,
-            segments=segments,
-            segment_bytes=segment_bytes,
-            finish=linear.finish,
-            activation=ACTIVATIONS.index(activation.kind),
-            gated=activation.gated,
-            limit=activation.limit,
-            out=out,
-            width=linear.outputs,
-            groups=groups,
-            **tiles(form),
-            **operands,
-        )
-        return out
+        return multiply(self, x, linear, len(x))
 
     def attention(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         rows, size, kv_heads = len(qkv), attention.head_size, attention.kv_heads
@@ -269,8 +185,8 @@ class CpuKernels(Kernels):
         }
         self.launch(routing.route, self.by_rows, rows, logits=router_logits, **routes, **vars(experts))
         self.launch(routing.sort_by_expert, Grid(EVERYTHING), rows, 4 * count, **routes, **vars(experts))
-        hidden = self.multiply(x, experts.up, rows, top_k, sources, groups)
-        results = self.multiply(hidden, experts.down, rows, top_k, None, groups)
+        hidden = multiply(self, x, experts.up, rows, top_k, sources, groups)
+        results = multiply(self, hidden, experts.down, rows, top_k, None, groups)
         return self.map_rows(
             routing.combine, rows, experts.down.outputs, results=results, top_k=top_k, **routes
         )
@@ -314,8 +230,3 @@ class CpuKernels(Kernels):
 
 def addressing(batch: Batch, group: int) -> dict[str, Any]:
     return vars(batch) | {"tables": batch.page_tables[group]}
-
-
-def tiles(form: Format) -> dict[str, int]:
-    wide = tile_for(WIDE).address if widens(form) else 0
-    return {"tile": tile_for(form).address, "tile_rows": tile_rows(form), "wide_tile": wide}

@@ -10,13 +10,11 @@ from tailrace.kernels.interface.operands import (
     DeltaNet,
     Experts,
     Linear,
-    Matrix,
-    Mxfp4,
     Norm,
-    Quantization,
     SamplingBatch,
     Scores,
 )
+from tailrace.kernels.interface.weights import Matrix, Mxfp4, Quantization
 
 __all__ = [
     "IDENTITY",

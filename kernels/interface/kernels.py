@@ -14,12 +14,11 @@ from tailrace.kernels.interface.operands import (
     DeltaNet,
     Experts,
     Linear,
-    Matrix,
     Norm,
-    Quantization,
     SamplingBatch,
     Scores,
 )
+from tailrace.kernels.interface.weights import Matrix, Quantization
 
 Replay = Callable[[int], Tensor]
 

@@ -7,8 +7,6 @@ from torch import Tensor
 
 PAGE_SIZE = 32  # tokens
 
-Quantization = Literal["int8", "int4"]
-
 
 @dataclass(frozen=True)
 class Activation:
@@ -30,18 +28,6 @@ class Norm:
     eps: float
     bias: Tensor | None = None
     centered: bool = False  # LayerNorm rather than RMSNorm
-
-
-class Mxfp4(NamedTuple):
-    codes: Tensor  # uint8 [outputs, inputs / 2]: E2M1 values, the low nibble first
-    exponents: Tensor  # uint8 [outputs, inputs / 32]: a group's scale is 2 ** (exponent - 127)
-
-
-class Matrix(NamedTuple):
-    """A weight as the loader reads it: on the CPU, in any float type, with any strides."""
-
-    weight: Tensor | Mxfp4  # [outputs, inputs]
-    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)

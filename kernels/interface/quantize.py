@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface.operands import Mxfp4, Quantization
+from tailrace.kernels.interface.weights import Mxfp4, Quantization
 
 ROTATION = 64
 INT4_GROUP = 32

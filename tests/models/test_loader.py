@@ -7,7 +7,8 @@ import torch
 
 from tailrace.kernels.interface import PAGE_SIZE
 from tailrace.models.checkpoint import Checkpoint
-from tailrace.models.loader import load_decoder, load_draft, weight_bytes
+from tailrace.models.loader import load_decoder, load_draft
+from tailrace.models.packing import weight_bytes
 from tests.checkpoints import FAMILIES, WINDOW, tiny_model
 from tests.models.harness import load, logprobs
 

@@ -7,7 +7,8 @@ import torch
 from tailrace.kernels.interface import PAGE_SIZE
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.decoder import Decoder
-from tailrace.models.loader import load_decoder, load_draft, weight_bytes
+from tailrace.models.loader import load_decoder, load_draft
+from tailrace.models.packing import weight_bytes
 from tailrace.server.engine.inputs import Inputs
 from tailrace.server.engine.model import Model
 from tailrace.server.engine.processes.ranks import Ranks

@@ -1,0 +1,78 @@
+"""Decides the form that each matrix takes in memory, and has a back end pack it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import (
+    Kernels,
+    Linear,
+    Matrix,
+    Mxfp4,
+    Quantization,
+)
+from tailrace.kernels.interface.quantize import INT4_GROUP, MXFP4_GROUP
+from tailrace.models.checkpoint import Checkpoint
+from tailrace.models.spec import ModelSpec, find
+from tailrace.models.storage import temporary
+from tailrace.models.weights import MatrixSpec, Projection, Weight
+
+Progress = Callable[[float], object]
+
+BYTES_PER_WEIGHT = {"int8": 1, "int4": 0.5 + 2 / INT4_GROUP, "mxfp4": 0.5 + 1 / MXFP4_GROUP}
+
+
+def weight_bytes(spec: ModelSpec, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
+    """About what the matrices take once loaded."""
+    total = 0.0
+    for projection, kind in plan_packing(spec, quantization).items():
+        stored_as = "mxfp4" if projection.matrices[0].exponents else kind
+        total += projection.parameters * (BYTES_PER_WEIGHT[stored_as] if stored_as else dtype.itemsize)
+    return int(total)
+
+
+def plan_packing(spec: ModelSpec, quantization: Quantization | None) -> dict[Projection, Quantization | None]:
+    """What to pack, and how. An unquantized tied head serves as the embedding too."""
+    plan: dict[Projection, Quantization | None] = {}
+    for projection in find(spec, Projection):
+        if quantization is None or projection.narrowest == "float" or projection.matrices[0].exponents:
+            plan[projection] = None
+        else:
+            plan[projection] = "int8" if projection.narrowest == "int8" else quantization
+    if spec.tied and plan[spec.head] is None:
+        del plan[spec.embedding]
+    return plan
+
+
+def pack_matrices(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    plan: Mapping[Projection, Quantization | None],
+    progress: Progress | None = None,
+) -> dict[Projection, Linear]:
+    """Largest first: a matrix is in memory twice while it is packed, which is free while there is room."""
+    linears = {}
+    done, total = 0, sum(projection.parameters for projection in plan)
+    for projection in sorted(plan, key=lambda projection: -projection.matrices[0].parameters):
+        matrices = (read_matrix(checkpoint, matrix) for matrix in projection.matrices)
+        count = len(projection.matrices)
+        linears[projection] = kernels.pack(matrices, projection.activation, plan[projection], count)
+        done += projection.parameters
+        if progress:
+            progress(done / total)
+    checkpoint.tensors.close()
+    return linears
+
+
+def read_matrix(checkpoint: Checkpoint, spec: MatrixSpec) -> Matrix:
+    def stack(weights: Sequence[Weight], last_row_dim: int = -2) -> Tensor:
+        bands = [checkpoint.read(weight).flatten(0, last_row_dim) for weight in weights]
+        if len(bands) == 1:
+            return bands[0]
+        dtype = reduce(torch.promote_types, (band.dtype for band in bands))
+        return torch.cat(bands, out=temporary(sum(map(len, bands)), *bands[0].shape[1:], dtype=dtype))
+
+    weight = Mxfp4(stack(spec.bands), stack(spec.exponents)) if spec.exponents else stack(spec.bands)
+    return Matrix(weight, stack(spec.biases, -1) if spec.biases else None)
