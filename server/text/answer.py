@@ -57,6 +57,7 @@ class Answer:
     blocks: list[Block] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Scored] = field(default_factory=list)
+    prompt_logprobs: list[Scored] = field(default_factory=list)
     finish: Finish | None = None
     stop: str | None = None  # the stop string that ended it
     reasoning_tokens: int = 0

@@ -13,9 +13,9 @@ from tailrace.server.text.detokenizer import Markers
 from tailrace.server.text.grammar import reply_grammar
 from tailrace.server.text.output import Echo, Output, Style
 from tailrace.server.text.parser import Expectation, Stage
-from tailrace.server.text.request import Conversation, Generation, Options, RequestError
+from tailrace.server.text.request import ContextOverflow, Conversation, Generation, Options, RequestError
 from tailrace.server.text.template import ChatTemplate
-from tailrace.server.text.tokenizer import SAMPLING_DEFAULTS, Tokenizer, too_long
+from tailrace.server.text.tokenizer import SAMPLING_DEFAULTS, Tokenizer
 
 GREEDY_BELOW = 1e-5  # dividing logits by less could overflow
 PROMPT_TAIL = 16  # tokens; enough to hold a marker of reasoning
@@ -162,8 +162,8 @@ class Frontend:
         if generation.fit_context:
             wanted = min(wanted, room)
         if len(prompt) + wanted > limit:
-            count = f"{len(prompt) + wanted} ({len(prompt)} in the prompt and {wanted} for the answer)"
-            raise too_long(count, limit, generation.prompt_field if len(prompt) >= limit else "max_tokens")
+            name = generation.prompt_field if len(prompt) >= limit else "max_tokens"
+            raise ContextOverflow(name, limit, len(prompt), wanted)
         if options.min_tokens > wanted:
             raise RequestError(f"min_tokens: at most {wanted} tokens can be generated.", "min_tokens")
         return wanted

@@ -21,6 +21,19 @@ class RequestError(ValueError):
         self.code = code
 
 
+class ContextOverflow(RequestError):
+    """Worded as OpenAI's is, since clients match the words to shorten a conversation or change model."""
+
+    def __init__(self, field: str, limit: int, prompt_tokens: int, answer_tokens: int | None = None):
+        """Without `answer_tokens`, counting stopped early and the prompt is longer still."""
+        self.limit, self.tokens = limit, prompt_tokens + (answer_tokens or 0)
+        count = f"{self.tokens} tokens ({prompt_tokens} in the prompt and {answer_tokens} for the answer)"
+        if answer_tokens is None:
+            count = f"more than {prompt_tokens} tokens"
+        message = f"This model's maximum context length is {limit} tokens. However, you requested {count}."
+        super().__init__(f"{field}: {message}", field, code="context_length_exceeded")
+
+
 def refusal(errors: Sequence[Mapping[str, Any]]) -> RequestError:
     """Names the field of pydantic's deepest error, which is the one that got furthest into a union."""
     error = max(errors, key=lambda error: len(error["loc"]))
@@ -102,6 +115,7 @@ class Tool:
     description: str = ""
     parameters: Json = field(default_factory=dict)
     strict: bool = False
+    input_form: Constraint | None = None  # a regex or grammar for its only argument, the string `input`
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +127,9 @@ class Conversation:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     named_tool: str | None = None  # must be called, once
     parallel_calls: bool | None = None
+    thinking: bool | None = None  # None follows the effort, or else the template's own default
     reasoning_effort: str | None = None
+    reasoning_budget: int | None = None  # tokens
     template_variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -125,6 +141,8 @@ class Generation:
     prompts: Sequence[str | Sequence[int]] | Conversation
     logprobs: int | None = None  # how many alternatives to report
     echo: bool = False  # the answer starts with the prompt, which is scored if logprobs are asked for
+    prompt_logprobs: int | None = None  # how many alternatives to report in `Answer.prompt_logprobs`
+    suffix: str = ""  # the answer fills the gap between each prompt and this
     stream: bool = False  # keep the events for a reader
     prediction: str = ""
     add_special_tokens: bool = True  # to plain prompts

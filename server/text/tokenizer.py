@@ -8,7 +8,7 @@ from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 
 from tailrace.server.messages import EngineError
-from tailrace.server.text.request import Json, RequestError
+from tailrace.server.text.request import ContextOverflow, Json
 from tailrace.server.text.trial import Trials
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -18,11 +18,6 @@ SLICE_ERROR = 16  # tokens that cutting a text may add
 
 def read_settings(path: Path) -> Json:
     return json.loads(path.read_bytes()) if path.is_file() else {}
-
-
-def too_long(count: str, limit: int, field: str) -> RequestError:
-    message = f"{field}: the maximum context length is {limit} tokens, but this needs {count}."
-    return RequestError(message, field, code="context_length_exceeded")
 
 
 class Tokenizer:
@@ -80,7 +75,7 @@ class Tokenizer:
         for start in range(0, len(text), COUNTING_SLICE):
             count += len(self.encode(text[start : start + COUNTING_SLICE])) - SLICE_ERROR
             if count > limit:
-                raise too_long(f"more than {count}", limit, field)
+                raise ContextOverflow(field, limit, count)
 
     def spelling(self, token: int) -> bytes:
         """A token's own bytes, which may be part of a character. Padding ids have none."""
