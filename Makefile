@@ -9,7 +9,7 @@ serve: .venv/serve
 	$(BIN)/tailrace serve $(MODEL) $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -rfEs $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx
 import yaml
 
+from tests.programs import program
 from tests.servers import running_server
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -27,7 +28,8 @@ def test_every_query_of_the_dashboard_returns_data_from_a_real_prometheus(chat_m
     assert len(empty) > 12
     config = yaml.safe_load((DEPLOY / "prometheus.yml").read_text())
     address = f"127.0.0.1:{free_port}"
-    flags = [
+    command = [
+        program("prometheus"),
         f"--config.file={tmp_path}/config",
         f"--storage.tsdb.path={tmp_path}",
         f"--web.listen-address={address}",
@@ -41,7 +43,7 @@ def test_every_query_of_the_dashboard_returns_data_from_a_real_prometheus(chat_m
         }
         (tmp_path / "config").write_text(yaml.dump(config))
         with (
-            subprocess.Popen(["prometheus", *flags]) as process,
+            subprocess.Popen(command) as process,
             httpx.Client(base_url=f"http://{address}") as client,
         ):
             try:
