@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 FinishReason = Literal["stop", "length", "error"]
+Task = Literal["generate", "embed", "classify"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,7 @@ class Sampling:
     repetition_penalty: float = 1.0  # over prompt and output
     presence_penalty: float = 0.0  # over output
     frequency_penalty: float = 0.0  # over output
+    no_repeat_ngram_size: int = 0  # no run of this many tokens comes twice in prompt and output; 0 is off
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0  # the front end draws one for unseeded requests
 
@@ -61,6 +65,20 @@ class Request:
     prediction: tuple[int, ...] = ()  # likely output, used for drafts
     cache_salt: bytes = b""  # only requests with equal salts share cached pages
     tenant: int = 0  # tenants share the engine fairly
+    # What an encoder-decoder reads: 1 to max_model_len tokens. `prompt` is then Ready's `decoder_prompt`.
+    encoder_prompt: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PoolRequest:
+    """One or more texts to embed or classify, already validated. Its id is unlike any open request's."""
+
+    id: int
+    tokens: np.ndarray  # int32: all the texts end to end, with their special tokens
+    lengths: np.ndarray  # int32 [texts]: each from 1 to max_model_len
+    token_types: np.ndarray | None = None  # int32, one per token; None is all zeros
+    prompt_length: int = 0  # each text begins with an instruction this long, which some models do not pool
+    tenant: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +109,14 @@ class Delta(NamedTuple):
     queue_seconds: float = 0.0
 
 
+class Pooled(NamedTuple):
+    """The one answer to a PoolRequest."""
+
+    id: int
+    vectors: np.ndarray  # float32 [texts, output_size], in the request's order: embeddings, or logits
+    queue_seconds: float = 0.0
+
+
 class Stats(NamedTuple):
     running: int = 0
     waiting: int = 0
@@ -108,6 +134,7 @@ class Update(NamedTuple):
 
     deltas: list[Delta]
     stats: Stats
+    pooled: tuple[Pooled, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +154,10 @@ class Ready:
     page_size: int
     cache_pages: int
     description: str  # device, back end and precision, for the log
+    task: Task = "generate"
+    output_size: int = 0  # of an embedding, or the number of a classifier's labels
+    normalized: bool = False  # embeddings have length 1
+    decoder_prompt: tuple[int, ...] = ()  # how each output of an encoder-decoder begins; empty for the others
 
 
 class EngineError(Exception):

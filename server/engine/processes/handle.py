@@ -7,9 +7,9 @@ from queue import SimpleQueue
 from threading import Thread
 
 from tailrace.server.engine.processes.child import Assignment, Child
-from tailrace.server.messages import Abort, EngineConfig, Progress, Ready, Request, Update
+from tailrace.server.messages import Abort, EngineConfig, PoolRequest, Progress, Ready, Request, Update
 
-Outbox = SimpleQueue[list[Request] | Abort | None]
+Outbox = SimpleQueue[list[Request] | PoolRequest | Abort | None]
 
 
 def deliver(outbox: Outbox, connection: Connection) -> None:
@@ -41,7 +41,7 @@ class EngineHandle:
                 on_progress(message)
         return message
 
-    def send(self, message: list[Request] | Abort) -> None:
+    def send(self, message: list[Request] | PoolRequest | Abort) -> None:
         self._outbox.put(message)
 
     def receive(self) -> Update:
