@@ -63,7 +63,7 @@ class CpuKernels(Kernels, Launcher):
             given = vars(batch) | {"layers": layers, "sequence_stride": batch.page_tables.stride(1)}
             program.add(touch_pages, Grid(EVERYTHING, columns=len(layers)), given, at_start=True)
 
-        def replay(rows: int) -> Tensor:
+        def replay(rows: int, named: int | None = None) -> Tensor:
             program.run(rows)
             return result
 
@@ -130,7 +130,8 @@ class CpuKernels(Kernels, Launcher):
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
         return multiply(self, x, linear, len(x))
 
-    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor | None, batch: Batch) -> Tensor:
+        assert cache is not None
         rows, size, kv_heads = len(qkv), attention.head_size, attention.kv_heads
         form, padded, group = FLOAT_FORMATS[cache.dtype], size + -size % DEPTH, attention.heads // kv_heads
         norms = {"query": attention.query_norm, "key": attention.key_norm, "value": attention.value_norm}

@@ -18,7 +18,7 @@ from tailrace.kernels.cpu.vector import (
 from tailrace.kernels.interface import Activation
 
 ACTIVATIONS = get_args(get_type_hints(Activation)["kind"])
-IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFT_CAP, CLAMPED_SWIGLU = range(len(ACTIVATIONS))
+IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, SOFT_CAP, CLAMPED_SWIGLU = range(len(ACTIVATIONS))
 
 LOG2_E = math.log2(math.e)
 
@@ -109,6 +109,8 @@ def activate(x: Vector, up: Vector, kind: int, limit: float) -> Vector:
         x = maximum(0.0, x)
     elif kind == SIGMOID:
         x = sigmoid(x)
+    elif kind == TANH:
+        x = tanh(x)
     elif kind == SOFT_CAP:
         x = limit * tanh(x / limit)
     elif kind == CLAMPED_SWIGLU:

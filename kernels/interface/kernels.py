@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,12 +16,19 @@ from tailrace.kernels.interface.operands import (
     Experts,
     Linear,
     Norm,
+    Pooling,
     SamplingBatch,
     Scores,
 )
 from tailrace.kernels.interface.weights import Matrix, Quantization
 
-Replay = Callable[[int], Tensor]
+
+class Replay(Protocol):
+    def __call__(self, rows: int, named: int | None = None) -> Tensor:
+        """Repeats a step on `rows` live rows. The result is valid until any replay is next called.
+
+        From its first `take` or `pool` on, the step has `named` live rows, or else as many as before.
+        """
 
 
 class Kernels(ABC):
@@ -41,10 +49,9 @@ class Kernels(ABC):
     def record(self, step: Callable[[], Tensor]) -> Replay:
         """Returns a function that repeats `step` on what its input tensors hold by then.
 
-        That function takes the number of live rows, and its result is valid until its next call.
         `step` may only slice columns and call the operations from `embed` to `on_host`.
         """
-        return lambda rows: step()
+        return lambda rows, named=None: step()
 
     def finish_loading(self) -> None:  # noqa: B027
         """Called once the weights are packed, before the first step."""
@@ -78,6 +85,10 @@ class Kernels(ABC):
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """x[rows]."""
 
+    def pool(self, x: Tensor, pooling: Pooling, starts: Tensor, ends: Tensor) -> Tensor:
+        """One float32 row for each x[start:end], and zeros for an empty one. The bounds are int32."""
+        raise NotImplementedError
+
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """The parts' columns, side by side."""
         return torch.cat(list(parts), dim=1)
@@ -103,12 +114,17 @@ class Kernels(ABC):
         """x * activation(gate). The gate has the columns of x, or one."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
-        """Norms, rotates, stores keys and values, and attends causally. Returns [rows, heads * head_size].
+    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor | None, batch: Batch) -> Tensor:
+        """Norms, rotates, stores keys and values, and attends. Returns [rows, heads * head_size].
 
         Every row is stored before any attends, so a sequence may read pages that another fills in the
-        same step. Slots that no token has written may hold anything.
+        same step. Slots that no token has written may hold anything. A bidirectional attention has no
+        cache, so each of its sequences is a whole text.
         """
+
+    def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
+        """Only norms, rotates and stores keys and values: an encoder's, for a cross attention."""
+        raise NotImplementedError
 
     @abstractmethod
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:

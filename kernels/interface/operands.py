@@ -7,12 +7,19 @@ from torch import Tensor
 
 PAGE_SIZE = 32  # tokens
 
+# Which keys a query sees: its own and earlier ones, all of its text, or all that an encoder stored.
+Mask = Literal["causal", "bidirectional", "cross"]
+CacheKind = Literal["full", "window", "recurrent", "cross", "none"]
+Pooling = Literal["mean", "max", "first", "last"]
+
 
 @dataclass(frozen=True)
 class Activation:
     """`soft_cap` is limit * tanh(x / limit). `clamped_swiglu` is gpt-oss's, and always gated."""
 
-    kind: Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "soft_cap", "clamped_swiglu"]
+    kind: Literal[
+        "identity", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "soft_cap", "clamped_swiglu"
+    ]
     gated: bool = False  # the result is f(first half of the outputs) * second half
     limit: float = 0.0
 
@@ -46,7 +53,7 @@ class Attention:
     head_size: int
     scale: float
     group: int = 0  # which of the batch's page tables addresses the cache
-    window: int | None = None  # a query sees this many positions, its own included
+    window: int | None = None  # a query sees only keys that are fewer positions away than this
     soft_cap: float | None = None
     sinks: Tensor | None = None  # [heads]: a logit that joins the softmax and has no value
     # [positions, rotated]: cosines, then sines. Column i of a head pairs with i + rotated / 2.
@@ -55,7 +62,16 @@ class Attention:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None
-    stores: bool = True  # if not, the input holds only queries and an earlier layer filled the cache
+    stores: bool = True  # if not, the input holds only queries and the cache is already filled
+    mask: Mask = "causal"  # a cross attention has no window and no position bias, and never stores
+    # [heads, 2 * reach + 1]: a scaled score gains entry reach + clamp(key - query, -reach, reach).
+    position_bias: Tensor | None = None
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        if self.mask == "causal":
+            return "window" if self.window else "full"
+        return "cross" if self.mask == "cross" else "none"
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,10 @@ class DeltaNet:
     decay_rate: Tensor  # [value_heads]: exp(A_log)
     decay_bias: Tensor  # [value_heads]
     group: int = 0
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        return "recurrent"
 
     @property
     def state_size(self) -> int:
@@ -103,6 +123,7 @@ class Batch:
     starts: Tensor  # [sequences + 1]: each sequence's first row
     page_tables: Tensor  # [groups, sequences, pages]: entry i holds positions from i * PAGE_SIZE
     longest_query: int  # no sequence has more rows than this
+    source_lengths: Tensor | None = None  # [sequences]: how many positions a cross attention sees
 
 
 class SamplingBatch(NamedTuple):

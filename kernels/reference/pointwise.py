@@ -31,6 +31,8 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
             x = x.relu()
         case "sigmoid":
             x = x.sigmoid()
+        case "tanh":
+            x = x.tanh()
         case "soft_cap":
             x = limit * torch.tanh(x / limit)
         case "clamped_swiglu":

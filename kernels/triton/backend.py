@@ -56,7 +56,7 @@ class TritonKernels(Kernels):
                 self._plans = None
 
         replay = capture(planned_step) if self.device.type == "cuda" else planned_step
-        return lambda rows: replay()
+        return lambda rows, named=None: replay()
 
     def pack(
         self,
@@ -103,7 +103,8 @@ class TritonKernels(Kernels):
     def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         return pointwise.gate(self.gpu, x, gate, activation, self.dtype)
 
-    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor | None, batch: Batch) -> Tensor:
+        assert cache is not None
         plans = {} if self._plans is None else self._plans
 
         def plan_for(layout: Layout) -> Plan:

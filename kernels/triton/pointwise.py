@@ -28,6 +28,8 @@ def activate(x: tl.tensor, up: tl.tensor, limit: float, KIND: tl.constexpr) -> t
         x = tl.maximum(x, 0.0)
     elif KIND == "sigmoid":
         x = tl.sigmoid(x)
+    elif KIND == "tanh":
+        x = tanh(x)
     elif KIND == "soft_cap":
         x = limit * tanh(x / limit)
     elif KIND == "clamped_swiglu":
