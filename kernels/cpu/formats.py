@@ -26,7 +26,8 @@ from tailrace.kernels.cpu.native import (
     shorts_at,
 )
 from tailrace.kernels.cpu.vector import FLOATS, INTS, LANES, SHORTS, Vector, broadcast, constant, store
-from tailrace.kernels.interface.quantize import INT4_GROUP, MXFP4_GROUP, ROTATION
+from tailrace.kernels.interface.packed import ROTATION
+from tailrace.kernels.interface.quantize import INT4_GROUP, MXFP4_GROUP
 
 PANEL = 2 * LANES
 DEPTH = 32  # of the float formats; a page of the cache is one segment

@@ -21,7 +21,7 @@ from tailrace.kernels.cpu.vector import (
     swap_lanes,
     total,
 )
-from tailrace.kernels.interface.quantize import ROTATION
+from tailrace.kernels.interface.packed import ROTATION
 
 PREFETCH_DISTANCE = 4096  # bytes, when a single tile streams the panel from memory
 SUMS_BYTES = 4 * TILE_ROWS * PANEL

@@ -10,7 +10,8 @@ from torch.nn import functional
 from tailrace.kernels.cpu.formats import CODES, FLOAT_FORMATS, MXFP4, PANEL, QUANTIZED_FORMATS, Format
 from tailrace.kernels.cpu.memory import Arena
 from tailrace.kernels.interface import Activation, Linear, Matrix, Mxfp4, Quantization
-from tailrace.kernels.interface.quantize import ROTATION, quantize
+from tailrace.kernels.interface.packed import ROTATION
+from tailrace.kernels.interface.quantize import quantize, widened
 
 SLICE_VALUES = 1 << 19  # so that temporaries stay in the processor's cache
 STEP_TYPES = {2: torch.int16, 4: torch.int32}
@@ -44,8 +45,8 @@ def encode(weight: Tensor | Mxfp4, form: Format, dtype: torch.dtype) -> tuple[Te
         return weight.codes, (weight.exponents.to(torch.int16) << 7).view(torch.bfloat16)
     if form.operand != CODES:
         return pad(weight.to(dtype), 1, form.depth).contiguous(), None
-    codes, scales = quantize(weight, "int8" if form.bits == 8 else "int4")
-    codes = codes.view(torch.uint8).add_(form.zero)
+    packed = quantize(weight, "int8" if form.bits == 8 else "int4")
+    codes, scales = packed.codes.view(torch.uint8).add_(form.zero - packed.zero), packed.scales.floats
     if form.bits == 4:  # the low nibbles of a word are its first four inputs
         low, high = codes.unflatten(1, (-1, 2, 4)).unbind(2)
         codes = (low | high << 4).flatten(1)
@@ -53,7 +54,7 @@ def encode(weight: Tensor | Mxfp4, form: Format, dtype: torch.dtype) -> tuple[Te
 
 
 def fill(linear: PackedLinear, index: int, matrix: Matrix, dtype: torch.dtype) -> None:
-    form, gated, (weight, bias) = linear.format, linear.activation.gated, matrix
+    form, gated, (weight, bias) = linear.format, linear.activation.gated, matrix[:2]
     panels, segments = linear.weights.shape[1:3]
     step_type, steps = STEP_TYPES[form.step * form.bits // 8], form.depth // form.step
     code_bytes = PANEL * form.depth * form.bits // 8
@@ -102,7 +103,8 @@ def pack(
     arena: Arena,
 ) -> PackedLinear:
     form = QUANTIZED_FORMATS[quantization] if quantization else FLOAT_FORMATS[dtype]
-    for index, matrix in enumerate(matrices):
+    for index, given in enumerate(matrices):
+        matrix = Matrix(*widened(given))
         if index == 0:
             linear = allocate(matrix.weight, form, activation, count, arena)
         fill(linear, index, matrix, dtype)

@@ -14,14 +14,17 @@ from tailrace.kernels.interface.operands import (
     SamplingBatch,
     Scores,
 )
-from tailrace.kernels.interface.weights import Matrix, Mxfp4, Quantization
+from tailrace.kernels.interface.packed import Packed, Scales, Transform
+from tailrace.kernels.interface.weights import Band, Deferred, Matrix, Mxfp4, Quantization
 
 __all__ = [
     "IDENTITY",
     "PAGE_SIZE",
     "Activation",
     "Attention",
+    "Band",
     "Batch",
+    "Deferred",
     "DeltaNet",
     "Experts",
     "Kernels",
@@ -29,8 +32,11 @@ __all__ = [
     "Matrix",
     "Mxfp4",
     "Norm",
+    "Packed",
     "Quantization",
     "Replay",
     "SamplingBatch",
+    "Scales",
     "Scores",
+    "Transform",
 ]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tailrace.kernels.interface import (
     IDENTITY,
@@ -18,30 +17,29 @@ from tailrace.kernels.interface import (
     Kernels,
     Linear,
     Matrix,
-    Mxfp4,
     Norm,
+    Packed,
     Quantization,
     SamplingBatch,
     Scores,
+    Transform,
 )
-from tailrace.kernels.interface.quantize import dequantize, quantize, rotate
+from tailrace.kernels.interface.quantize import bands_of
 from tailrace.kernels.reference import mixers, sampling
 from tailrace.kernels.reference.pointwise import activate, normalize
 
 
 @dataclass(frozen=True)
 class PlainLinear(Linear):
-    weights: list[Tensor]
+    bands: list[list[tuple[Transform, Tensor]]]  # for each matrix
     biases: list[Tensor | None]
-    rotated: bool
 
 
 def project(x: Tensor, linear: Linear, index: int = 0) -> Tensor:
     assert isinstance(linear, PlainLinear)
-    x = rotate(x) if linear.rotated else x.float()
-    return activate(
-        functional.linear(x, linear.weights[index].float(), linear.biases[index]), linear.activation
-    )
+    products = [transform(x.float()) @ weight.float().T for transform, weight in linear.bands[index]]
+    out, bias = torch.cat(products, dim=1), linear.biases[index]
+    return activate(out if bias is None else out + bias, linear.activation)
 
 
 class ReferenceKernels(Kernels):
@@ -52,16 +50,18 @@ class ReferenceKernels(Kernels):
         quantization: Quantization | None = None,
         count: int = 1,
     ) -> Linear:
+        def plain(band: Tensor | Packed) -> tuple[Transform, Tensor]:
+            if isinstance(band, Packed):
+                return band.transform, band.dequantize().to(self.device)
+            return Transform(), band.to(self.device, self.dtype, copy=True)
+
         weights, biases = [], []
-        for weight, bias in matrices:
-            if isinstance(weight, Mxfp4):
-                weight, quantization = dequantize(weight), None
-            outputs, inputs = weight.shape
-            weight = dequantize(quantize(weight, quantization)) if quantization else weight.to(self.dtype)
-            weights.append(weight.to(self.device, copy=True))
+        for matrix in matrices:
+            bands, bias = bands_of(matrix, quantization, self.device), matrix.bias
+            weights.append([plain(band[:]) for band in bands])
             biases.append(None if bias is None else bias.to(self.device, torch.float32, copy=True))
-        outputs //= 2 if activation.gated else 1
-        return PlainLinear(inputs, outputs, activation, weights, biases, rotated=quantization is not None)
+        outputs = sum(band.shape[0] for band in bands) // (2 if activation.gated else 1)
+        return PlainLinear(bands[0].shape[1], outputs, activation, weights, biases)
 
     def page_bytes(self, attention: Attention) -> int:
         return self.new_cache(attention, 1).nbytes
@@ -72,7 +72,8 @@ class ReferenceKernels(Kernels):
 
     def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
         assert isinstance(table, PlainLinear)
-        return table.weights[0][ids].float() * scale
+        [(_, weight)] = table.bands[0]
+        return weight[ids].float() * scale
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]

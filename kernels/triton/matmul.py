@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface.quantize import INT4_GROUP, ROTATION, hadamard
+from tailrace.kernels.interface.packed import ROTATION, hadamard
+from tailrace.kernels.interface.quantize import INT4_GROUP
 from tailrace.kernels.triton.gpu import Gpu, await_inputs, dot
 from tailrace.kernels.triton.weights import STEP, DeviceLinear, thread_share
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.interface import Activation, Linear, Matrix, Mxfp4, Quantization
-from tailrace.kernels.interface.quantize import INT4_GROUP, quantize
+from tailrace.kernels.interface.quantize import INT4_GROUP, quantize, widened
 from tailrace.kernels.triton.gpu import Gpu
 
 STEP = 128  # columns of a packed matrix that are read together
@@ -59,11 +59,10 @@ def pack_weight(
     else:
         slices = weight.split(max(QUANTIZED_AT_ONCE // weight.shape[1], 1))
         pieces = [quantize(rows.to(device), quantization) for rows in slices]
-        codes, scales = map(torch.cat, zip(*pieces, strict=True))
+        codes, scales = torch.cat([p.codes for p in pieces]), torch.cat([p.scales.floats for p in pieces])
         if quantization == "int8":
             return in_steps(codes, STEP), scales
-        nibbles = (codes + 8).to(torch.uint8)
-        codes, scales = nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales.to(dtype)
+        codes, scales = codes[:, ::2] | codes[:, 1::2] << 4, scales.to(dtype)
     return in_steps(codes, STEP // 2), in_steps(scales, STEP // INT4_GROUP)
 
 
@@ -84,7 +83,7 @@ def pack(
                 stacks[name] = torch.zeros(count, *tensor.shape, dtype=stored or tensor.dtype, device=device)
             stacks[name][index] = tensor
 
-    for index, (weight, bias) in enumerate(matrices):
+    for index, (weight, bias) in enumerate(map(widened, matrices)):
         packed, scales = pack_weight(weight, quantization, device, dtype)
         if scales is None:
             put("weights", index, packed, dtype)

@@ -1,0 +1,110 @@
+"""The one description of a quantized weight. A checkpoint format only converts to it."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+ROTATION = 64  # inputs that the Hadamard matrix mixes
+
+
+@cache
+def hadamard(device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < ROTATION:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (matrix / ROTATION**0.5).to(device)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Pads the columns to a multiple of ROTATION."""
+    if padding := -x.shape[1] % ROTATION:
+        x = functional.pad(x, (0, padding))
+    return (x.reshape(-1, ROTATION) @ hadamard(x.device).to(x.dtype)).view(x.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """What is done to activations before they meet the codes, in this order."""
+
+    order: Tensor | None = None  # int32 [inputs]: the input that each column of codes takes
+    scales: Tensor | None = None  # float32 [inputs]: multiplies each column
+    rotated: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x if self.order is None else x[:, self.order.to(x.device)]
+        x = x if self.scales is None else x * self.scales.to(x.device)
+        return rotate(x) if self.rotated else x
+
+    def __eq__(self, other: object) -> bool:
+        def same(left: Tensor | None, right: Tensor | None) -> bool:
+            return left is right if left is None or right is None else torch.equal(left, right)
+
+        return (
+            isinstance(other, Transform)
+            and self.rotated == other.rotated
+            and same(self.order, other.order)
+            and same(self.scales, other.scales)
+        )
+
+
+class Scales(NamedTuple):
+    """A number for each group: a float, or a small integer times a float that a block of groups shares."""
+
+    floats: Tensor  # float16, bfloat16 or float32 [outputs, groups or blocks]
+    multipliers: Tensor | None = None  # int8 [outputs, groups]
+    bits: int = 8  # if fewer, the multipliers are from 0 to 2**bits - 1
+
+    def rows(self, rows: slice) -> "Scales":
+        return Scales(
+            self.floats[rows], None if self.multipliers is None else self.multipliers[rows], self.bits
+        )
+
+    def product(self) -> Tensor:
+        """Float32 [outputs, groups]."""
+        if self.multipliers is None:
+            return self.floats.float()
+        blocks = self.multipliers.unflatten(1, (self.floats.shape[1], -1))
+        return (blocks * self.floats.float()[..., None]).flatten(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """weight = level * scale - offset, where a code's level is table[code], or else code - zero.
+
+    The product is transform(x) @ weight.T. Tensors may have any strides. Codes take a byte each here, and
+    `bits` once a back end holds them.
+    """
+
+    codes: Tensor  # [outputs, inputs]: uint8 below 2**bits, or int8 or float8_e4m3fn
+    bits: int  # 2, 3, 4, 5, 6 or 8
+    group: int  # inputs per scale and offset: 16, a multiple of 32, or all. The last group may be short
+    scales: Scales
+    offsets: Scales | None = None  # in blocks of the same size as the scales
+    zero: int = 0
+    table: tuple[int, ...] | None = None  # for 4 bits: sixteen levels from -128 to 127
+    transform: Transform = Transform()
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def __getitem__(self, rows: slice) -> "Packed":
+        offsets = self.offsets and self.offsets.rows(rows)
+        return replace(self, codes=self.codes[rows], scales=self.scales.rows(rows), offsets=offsets)
+
+    def dequantize(self) -> Tensor:
+        """The weight in float32, with its columns as the transform leaves the activations'."""
+
+        def by_column(scales: Scales) -> Tensor:
+            return scales.product().repeat_interleave(self.group, dim=1)[:, : self.shape[1]]
+
+        if self.table:
+            levels = torch.tensor(self.table, dtype=torch.float32, device=self.codes.device)[self.codes.int()]
+        else:
+            levels = self.codes.float() - self.zero
+        weight = levels * by_column(self.scales)
+        return weight - by_column(self.offsets) if self.offsets else weight
