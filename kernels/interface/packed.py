@@ -1,6 +1,6 @@
 """The one description of a quantized weight. A checkpoint format only converts to it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -86,7 +86,7 @@ class Packed:
     offsets: Scales | None = None  # in blocks of the same size as the scales
     zero: int = 0
     table: tuple[int, ...] | None = None  # for 4 bits: sixteen levels from -128 to 127
-    transform: Transform = Transform()
+    transform: Transform = field(default_factory=Transform)
 
     @property
     def shape(self) -> torch.Size:
