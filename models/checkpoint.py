@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from math import ceil, prod
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from tailrace.models.config import Config, read_config
 from tailrace.models.errors import CheckpointError, brief
+from tailrace.models.folder import read_json
 from tailrace.models.spec import ModelSpec, find
 from tailrace.models.storage import FP8_SCALES, RandomTensors, TensorFiles
 from tailrace.models.weights import Projection, Weight
@@ -33,10 +36,10 @@ BAD_VALUE = (
 class Checkpoint:
     """With `dummy`, only config.json is read, and the weights are random."""
 
-    def __init__(self, folder: str | Path, dummy: bool = False):
+    def __init__(self, folder: str | Path, dummy: bool = False, overrides: Mapping[str, Any] | None = None):
         folder = Path(folder)
         try:
-            config = read_config(folder)
+            config = read_config(read_json(folder / "config.json"), overrides or {})
             files = None if dummy else TensorFiles(folder, config.fp8_block)
             family = config.family(config.text, files.entries if files else ())
             self.spec = family.spec()

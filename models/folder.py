@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tailrace.models.errors import CheckpointError, brief
 
+GGUF_MAGIC = b"GGUF"
 # In order of preference. Only exact names count: other .bin and .safetensors files often lie beside them.
 WEIGHT_FILES = (
     "model.safetensors",
@@ -26,6 +28,22 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} does not hold a JSON object.")
     return content
+
+
+def is_gguf(path: Path) -> bool:
+    """By its content too, since Ollama's files have digests for names."""
+    if not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(GGUF_MAGIC)) == GGUF_MAGIC:
+            return True
+    return path.suffix.lower() == ".gguf"
+
+
+def refuse_adapter(folder: Path, available: Collection[str], model: str) -> None:
+    if "adapter_config.json" in available and not any(name in available for name in WEIGHT_FILES):
+        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
+        raise CheckpointError(f"{model} is a LoRA adapter, not a model; merge it into {base} and serve that.")
 
 
 def weight_files(folder: Path, available: Collection[str], model: str) -> list[str]:

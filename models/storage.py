@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tailrace.models.errors import CheckpointError, brief
+from tailrace.models.errors import CheckpointError, brief, damaged
 from tailrace.models.folder import weight_files
 from tailrace.models.weights import Weight
 
@@ -108,10 +108,7 @@ class TensorFiles:
         except (PermissionError, FileNotFoundError) as error:
             raise CheckpointError(f"Cannot read {file}: {brief(error)}.") from error
         except (SafetensorError, OSError, RuntimeError, EOFError) as error:
-            size = file.stat().st_size
-            raise CheckpointError(
-                f"{file} ({size} bytes) is truncated or damaged; download it again."
-            ) from error
+            raise damaged(file) from error
 
     def _unpickle(self, file: Path) -> dict[str, Tensor]:
         if not zipfile.is_zipfile(file):  # saved before torch 1.6

@@ -8,7 +8,7 @@ import transformers
 from torch.nn import functional
 
 from tailrace.models.checkpoint import Checkpoint
-from tailrace.models.config import PARSED_AS
+from tailrace.models.config import PARSED_AS, read_config
 from tests.checkpoints import (
     FAMILIES,
     ROPE_THRESHOLD,
@@ -74,6 +74,24 @@ def test_old_and_new_config_spellings(edited, family, drop, changes):
 def test_a_stand_in_config_has_the_same_defaults(model_type, stand_in):
     own, other = (transformers.AutoConfig.for_model(name).to_dict() for name in (model_type, stand_in))
     assert {key for key in own if own[key] != other.get(key)} == {"model_type", "head_dim", "pretraining_tp"}
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+@pytest.mark.parametrize(
+    "stated", [{"rope_parameters": {"rope_theta": 300.0}}, {"rope_theta": 300.0, "rope_scaling": None}]
+)
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope_scaling": YARN}, YARN | {"rope_theta": 300.0}),
+        ({"text_config": {"rope_parameters": YARN}}, YARN | {"rope_theta": 300.0}),
+        ({"rope_theta": 70.0}, {"rope_type": "default", "rope_theta": 70.0}),
+    ],
+)
+def test_overrides_of_rope_in_either_spelling(stated, overrides, expected):
+    assert read_config({"model_type": "qwen3"} | stated, overrides).text.rope_parameters == expected
 
 
 def test_config_saved_by_a_windows_editor(edited, saved):

@@ -127,14 +127,84 @@ def test_refusals(hub, tmp_path):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp_path):
-    hub.files = hub.files | {"config.json": b'{"model_type": "bert"}'}
-    with refused("The model type 'bert' is not supported"):
+    hub.files = hub.files | {"config.json": b'{"model_type": "mamba"}'}
+    with refused("The model type 'mamba' is not supported"):
         download(NAME)
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+@pytest.mark.parametrize("vocabulary", ["tekken.json", "tokenizer.model", "vocab.txt"])
+def test_a_repository_with_one_other_vocabulary(hub, tmp_path, vocabulary):
+    files = {"config.json": SMALL["config.json"], vocabulary: b"words", "chat_template.json": b"{}"}
+    hub.files = files | SHARDS
+    folder, requests = download(NAME, cache_dir=str(tmp_path / "own")), hub.requests
+    assert folder.is_relative_to(tmp_path / "own") and set(os.listdir(folder)) == set(hub.files)
+    assert download(NAME, cache_dir=str(tmp_path / "own")) == folder and hub.requests == requests
+
+
+def test_an_embedder_that_was_cached_without_its_pooling(hub):
+    hub.files = hub.files | {"modules.json": b"[]", "1_Pooling/config.json": b"{ }"}
+    huggingface_hub.snapshot_download(NAME, allow_patterns=[*SMALL, *SHARDS])
+    assert (download(NAME) / "1_Pooling/config.json").exists()
+
+
+SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+GGUFS = [*SPLIT, "m-BF16.gguf", "m.f16.gguf", "mmproj-F16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("tag", "wanted"),
+    [
+        ("", ["m-Q4_K_M.gguf"]),
+        (":q4_k_m", ["m-Q4_K_M.gguf"]),
+        (":UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
+        (":F16", ["m.f16.gguf"]),
+        (":m-BF16.gguf", ["m-BF16.gguf"]),
+        (":Q8_0", SPLIT),
+    ],
+)
+def test_one_gguf_model_is_fetched(hub, tmp_path, tag, wanted):
+    hub.files = {name: name.encode() for name in [*GGUFS, "config.json"]}
+    file, requests = download(NAME + tag), hub.requests
+    snapshot = next(tmp_path.glob("*/snapshots/*"))
+    assert file == snapshot / wanted[0]
+    assert sorted(path for path in snapshot.rglob("*") if path.is_file()) == [snapshot / n for n in wanted]
+    assert download(f"hf.co/{NAME}{tag}") == download(f"{snapshot}{tag}") == file
+    assert hub.requests == requests
+
+
+def test_a_cached_gguf_file_does_not_stand_in_for_the_default(hub):
+    hub.files = {name: name.encode() for name in GGUFS}
+    download(f"{NAME}:BF16")
+    assert download(NAME).name == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "cause"),
+    [
+        (GGUFS, ":Q4_K", "no GGUF file for Q4_K; write someone/model:NAME with one of m.f16.gguf, "),
+        (["7b-Q4_0.gguf", "13b-Q4_0.gguf"], ":Q4_0", "several GGUF files for Q4_0"),
+        (["m-Q4_0.gguf", "m-Q5_0.gguf"], "", "several GGUF files; "),
+        (SPLIT[:1], ":Q8_0", f"lacks the file {SPLIT[1]}"),
+        (SMALL | SHARDS, ":Q8_0", "has no GGUF file."),
+    ],
+)
+def test_gguf_refusals(hub, files, tag, cause):
+    hub.files = dict.fromkeys(files, b"x")
+    with refused(cause):
+        download(NAME + tag)
+
+
+def test_an_adapter(hub, tmp_path):
+    hub.files = {"adapter_config.json": b'{"base_model_name_or_path": "a/b"}', "adapter_model.bin": b"x"}
+    with refused(f"{NAME} is a LoRA adapter, not a model; merge it into a/b"):
+        download(NAME)
+    with refused("is a LoRA adapter"):
+        download(next(tmp_path.glob("*/snapshots/*")))
+
+
 def test_a_repository_without_usable_weights(hub):
-    hub.files = SMALL | {"model.gguf": b"x"}
+    hub.files = SMALL | {"model.onnx": b"x"}
     with refused(f"{NAME} has no model.safetensors"):
         download(NAME)
 

@@ -1,0 +1,1 @@
+"""Checkpoint formats other than plain floats. Each converts to the one packed weight."""
