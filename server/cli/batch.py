@@ -24,13 +24,13 @@ def batch(
     from rich.progress import Progress
 
     from tailrace.server.batch import read_requests, recover_results, run_requests
-    from tailrace.server.llm import create_service
+    from tailrace.server.service.service import Service
     from tailrace.server.text.request import RequestError
 
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     async def run() -> int:
-        service = create_service(choice)
+        service = Service.launch(choice)
         with loading_progress() as on_progress:
             await service.start(on_progress)
         failures = 0

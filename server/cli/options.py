@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import inspect
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tailrace.server.messages import EngineConfig, EngineError, Progress
+from tailrace.server.messages import EngineConfig
+from tailrace.server.service.choice import ModelChoice
+from tailrace.server.service.progress import loading_progress  # noqa: F401
 
+ENGINE_FIELDS = {field.name for field in dataclasses.fields(EngineConfig)} - {"model", "hf_overrides"}
 ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "tokenizer": {"help": "Name or folder of another tokenizer."},
     "backend": {"help": "Kernels: Triton on a GPU, Numba on a CPU, or plain torch."},
@@ -32,34 +32,6 @@ ENGINE_FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class ModelChoice:
-    config: EngineConfig  # with the model and the tokenizer as the user named them
-    revision: str | None = None
-    template: str | None = None  # a file, or the template itself
-
-    @property
-    def model(self) -> str:
-        return self.config.model
-
-    @property
-    def chat_template(self) -> str | None:
-        if self.template is None or (not os.path.exists(self.template) and "{" in self.template):
-            return self.template
-        try:
-            return Path(self.template).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise EngineError(f"Cannot read the chat template {self.template} as UTF-8: {error}") from error
-
-    def download(self) -> EngineConfig:
-        """The same configuration with local folders."""
-        from tailrace.models.hub import download
-
-        model = download(self.model, self.revision, weights=self.config.load_format != "dummy")
-        tokenizer = self.config.tokenizer and str(download(self.config.tokenizer, weights=False))
-        return dataclasses.replace(self.config, model=str(model), tokenizer=tokenizer)
-
-
 def parameter(name: str, kind: Any, info: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, annotation=Annotated[kind, info], default=default
@@ -73,8 +45,8 @@ def engine_parameters() -> Iterator[inspect.Parameter]:
         "chat_template", str | None, option(help="A Jinja file, instead of the model's own."), None
     )
     for field in dataclasses.fields(EngineConfig):
-        if field.name != "model":
-            yield parameter(field.name, field.type, option(**ENGINE_FLAGS[field.name]), field.default)
+        if field.name in ENGINE_FIELDS:
+            yield parameter(field.name, field.type, option(**ENGINE_FLAGS.get(field.name, {})), field.default)
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -82,7 +54,7 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(model: str, revision: str | None, chat_template: str | None, **given: Any) -> None:
-        config = EngineConfig(model, **{name: given.pop(name) for name in ENGINE_FLAGS})
+        config = EngineConfig(model, **{name: given.pop(name) for name in ENGINE_FIELDS})
         command(ModelChoice(config, revision, chat_template), **given)
 
     _, *own = inspect.signature(command).parameters.values()
@@ -94,23 +66,3 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {one.name: one.annotation for one in parameters}
     return run
-
-
-@contextmanager
-def loading_progress() -> Iterator[Callable[[Progress], object]]:
-    """A bar on a terminal, and elsewhere a line in the log for each stage."""
-    import logging
-
-    import rich.console
-    import rich.progress
-
-    console = rich.console.Console(stderr=True)
-    if not console.is_terminal:
-        announce = functools.cache(logging.getLogger("tailrace").info)
-        yield lambda progress: announce(progress.stage)
-        return
-    with rich.progress.Progress(console=console, transient=True) as bar:
-        task = bar.add_task("Starting the engine", total=None)
-        yield lambda progress: bar.update(
-            task, description=progress.stage, completed=progress.fraction, total=1
-        )

@@ -1,6 +1,7 @@
 """Replicas on Ray Serve: `serve run tailrace.server.cluster:build model=MODEL replicas=2`."""
 
 import os
+from dataclasses import fields
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
@@ -8,10 +9,10 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
-from tailrace.server.cli.options import ENGINE_FLAGS, ModelChoice
 from tailrace.server.cluster.gateway import Gateway
 from tailrace.server.cluster.replica import Replica
 from tailrace.server.messages import EngineConfig
+from tailrace.server.service.choice import ModelChoice
 
 GATEWAY_REQUESTS = 4096  # open at once, for each gateway
 
@@ -33,7 +34,7 @@ class Arguments(BaseModel):
 
 def build(arguments: Arguments) -> Any:
     engine = arguments.model_extra or {}
-    if unknown := engine.keys() - ENGINE_FLAGS.keys():
+    if unknown := engine.keys() - {field.name for field in fields(EngineConfig)}:
         raise ValueError(f"Unknown arguments: {', '.join(sorted(unknown))}.")
     config = TypeAdapter(EngineConfig).validate_python({"model": arguments.model, **engine})
     replicas = serve.deployment(

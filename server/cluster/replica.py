@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Sequence
 from starlette.types import Message, Scope
 
 from tailrace.server.api.app import create_app
-from tailrace.server.cli.options import ModelChoice
-from tailrace.server.llm import create_service
+from tailrace.server.service.choice import ModelChoice
+from tailrace.server.service.service import Service
 
 
 class Replica:
     async def __init__(self, choice: ModelChoice, name: str, api_keys: Sequence[str]) -> None:  # type: ignore[misc]
-        self._service = create_service(choice, [name])
+        self._service = Service.launch(choice, [name])
         await self._service.start()
         self._app = create_app(self._service, api_keys)
 

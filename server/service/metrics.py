@@ -7,11 +7,13 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from tailrace.server.messages import Ready, Stats
+from tailrace.server.messages import Delta, Ready, Stats
 
 SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
 TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
-FROM_STATS = (
+READ_ON_SCRAPE = (
+    (CounterMetricFamily, "prompt_tokens", "prompted", "Prompt tokens processed or found in the cache."),
+    (CounterMetricFamily, "generation_tokens", "generated", "Tokens generated."),
     (GaugeMetricFamily, "num_requests_running", "running", "Sequences in the batch."),
     (GaugeMetricFamily, "num_requests_waiting", "waiting", "Sequences in the queue."),
     (GaugeMetricFamily, "kv_cache_usage_perc", "cache_usage", "Share of the cache in use, from 0 to 1."),
@@ -37,6 +39,7 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.stats = Stats()
         self.ready: Ready | None = None
+        self.prompt_tokens = self.output_tokens = 0
         self._model = model
 
         def metric(kind: Any, name: str, text: str, **more: Any) -> Any:
@@ -45,8 +48,6 @@ class Metrics:
         def seconds(name: str, text: str) -> Histogram:
             return metric(Histogram, f"{name}_seconds", text, buckets=SECONDS)
 
-        self.generated: Counter = metric(Counter, "generation_tokens", "Tokens generated.")
-        self._prompted = metric(Counter, "prompt_tokens", "Prompt tokens processed or found in the cache.")
         self._finished = Counter(
             "vllm:request_success",
             "Sequences finished.",
@@ -66,15 +67,16 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-    def advance(self, timing: Timing, now: float, prompt_tokens: int, queue_seconds: float) -> None:
+    def advance(self, timing: Timing, now: float, prompt_tokens: int, delta: Delta) -> None:
+        self.output_tokens += len(delta.tokens)
         if timing.first:
             self._between.observe(now - timing.latest)
         else:
             timing.first = now
-            self._prompted.inc(prompt_tokens)
+            self.prompt_tokens += prompt_tokens
             self._first_token.observe(now - timing.arrived)
-            self._queue.observe(queue_seconds)
-            self._prefill.observe(max(now - timing.arrived - queue_seconds, 0))
+            self._queue.observe(delta.queue_seconds)
+            self._prefill.observe(max(now - timing.arrived - delta.queue_seconds, 0))
         timing.latest = now
 
     def finish(self, timing: Timing, reason: str, prompt_tokens: int, output_tokens: int) -> None:
@@ -84,11 +86,20 @@ class Metrics:
         self._prompt_length.observe(prompt_tokens)
         self._output_length.observe(output_tokens)
 
+    def pooled(self, seconds: float, tokens: int, queue_seconds: float) -> None:
+        """A request to embed or classify counts once, however many texts it has."""
+        self.prompt_tokens += tokens
+        self._finished.labels(self._model, "stop").inc()
+        self._whole.observe(seconds)
+        self._queue.observe(queue_seconds)
+        self._prompt_length.observe(tokens)
+
     def collect(self) -> Iterator[Metric]:
-        """The engine's figures are read when scraped, so they cost nothing per step."""
-        for kind, name, field, text in FROM_STATS:
+        """These figures are read when scraped, so they cost next to nothing per step."""
+        values = self.stats._asdict() | {"prompted": self.prompt_tokens, "generated": self.output_tokens}
+        for kind, name, field, text in READ_ON_SCRAPE:
             family = kind(f"vllm:{name}", text, labels=["model_name"])
-            family.add_metric([self._model], getattr(self.stats, field))
+            family.add_metric([self._model], values[field])
             yield family
         if self.ready:
             labels = ["model_name", "block_size", "num_gpu_blocks"]

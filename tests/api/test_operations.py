@@ -12,7 +12,8 @@ import pytest
 
 from tailrace.server.api.app import PLAYGROUND
 from tailrace.server.messages import Delta, EngineConfig
-from tailrace.server.service import service
+from tailrace.server.service import dispatcher
+from tailrace.server.service.blocking import BlockingService
 from tailrace.server.text import limits
 from tailrace.server.text.request import Generation, Options, RequestError
 from tests.api.scripted import BODIES, KEYS, MODEL, ScriptedEngine, eventually, scripted_server
@@ -129,7 +130,7 @@ def test_a_reader_that_falls_far_behind_is_dropped(http):
 
 
 def test_health_fails_while_the_engine_does_not_advance(http, monkeypatch):
-    monkeypatch.setattr(service, "STALL_SECONDS", 0)
+    monkeypatch.setattr(dispatcher, "STALL_SECONDS", 0)
     http.engine.say("", ending=None)
     assert http.get("/health").is_success
     with post_without_reading(http, "/v1/completions", {"prompt": "a"}):
@@ -163,7 +164,7 @@ def test_shutdown_lets_requests_finish_until_the_deadline(folder):
 def test_threads_can_share_a_service_without_an_event_loop(folder):
     engine = ScriptedEngine()
     engine.warm.set()
-    shared = service.Service(engine, EngineConfig(str(folder)), [MODEL])
+    shared = BlockingService(engine, EngineConfig(str(folder)), [MODEL])
     shared.load()
 
     def generate(stream):

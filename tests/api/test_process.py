@@ -11,8 +11,8 @@ import psutil
 import pytest
 import trustme
 
-from tailrace.server.cli.options import ModelChoice
 from tailrace.server.messages import EngineConfig, EngineError
+from tailrace.server.service.choice import ModelChoice
 from tests.api.scripted import HELLO, eventually
 from tests.servers import running_server
 
