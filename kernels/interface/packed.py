@@ -83,8 +83,8 @@ class Packed:
     bits: int  # 2, 3, 4, 5, 6 or 8
     group: int  # inputs per scale and offset: 16, a multiple of 32, or all. The last group may be short
     scales: Scales
-    offsets: Scales | None = None  # in blocks of the same size as the scales
-    zero: int = 0
+    offsets: Scales | None = None
+    zero: int | Tensor = 0  # or uint8 [outputs, groups]
     table: tuple[int, ...] | None = None  # for 4 bits: sixteen levels from -128 to 127
     transform: Transform = field(default_factory=Transform)
 
@@ -94,17 +94,22 @@ class Packed:
 
     def __getitem__(self, rows: slice) -> "Packed":
         offsets = self.offsets and self.offsets.rows(rows)
-        return replace(self, codes=self.codes[rows], scales=self.scales.rows(rows), offsets=offsets)
+        zero = self.zero[rows] if isinstance(self.zero, Tensor) else self.zero
+        return replace(
+            self, codes=self.codes[rows], scales=self.scales.rows(rows), offsets=offsets, zero=zero
+        )
 
     def dequantize(self) -> Tensor:
         """The weight in float32, with its columns as the transform leaves the activations'."""
 
-        def by_column(scales: Scales) -> Tensor:
-            return scales.product().repeat_interleave(self.group, dim=1)[:, : self.shape[1]]
+        def by_column(by_group: Tensor) -> Tensor:
+            return by_group.repeat_interleave(self.group, dim=1)[:, : self.shape[1]]
 
         if self.table:
             levels = torch.tensor(self.table, dtype=torch.float32, device=self.codes.device)[self.codes.int()]
         else:
-            levels = self.codes.float() - self.zero
-        weight = levels * by_column(self.scales)
-        return weight - by_column(self.offsets) if self.offsets else weight
+            levels = self.codes.float() - (
+                by_column(self.zero) if isinstance(self.zero, Tensor) else self.zero
+            )
+        weight = levels * by_column(self.scales.product())
+        return weight - by_column(self.offsets.product()) if self.offsets else weight
