@@ -11,76 +11,30 @@ import numpy as np
 
 from tailrace.kernels.cpu.cache import shape_head
 from tailrace.kernels.cpu.formats import DEPTH, PANEL, store_slot
-from tailrace.kernels.cpu.functions import LOG2_E, exp2, tanh
+from tailrace.kernels.cpu.functions import LOG2_E
 from tailrace.kernels.cpu.native import Address, Floats, Ints, Native, floats_at, inlined, ints_at
-from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, WIDEN, WIDEN_ROWS, run_tile
-from tailrace.kernels.cpu.vector import (
-    LANES,
-    first_lanes,
-    fma,
-    largest,
-    load,
-    maximum,
-    splat,
-    store,
-    store_some,
-    total,
-    where,
+from tailrace.kernels.cpu.softmax import (
+    NO_PEAK,
+    PEAK,
+    SUMS,
+    cap_and_bias,
+    finish_softmax,
+    mask,
+    raise_peak,
+    start_softmax,
+    weigh,
 )
+from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, WIDEN, WIDEN_ROWS, run_tile
+from tailrace.kernels.cpu.vector import LANES, load
 from tailrace.kernels.interface import PAGE_SIZE
 
 BLOCK_PAGES = 8
 BLOCK = BLOCK_PAGES * PAGE_SIZE
 TASK_ROWS = 192
-NO_PEAK = -1e30  # finite, so that subtracting it from a masked score is not NaN
-HEADROOM = 32.0  # a peak may lag this many powers of two, which spares most blocks the search for it
-# A row's state is a vector of its peak score, a vector of partial masses, and its weighted sum of values.
-PEAK, MASS, SUMS = 0, LANES, 2 * LANES
 
 
 def scratch_bytes(rows: int, padded: int) -> int:
     return 4 * (rows * (2 * padded + SUMS) + 2 * TILE_ROWS * BLOCK + 2 * padded * BLOCK + LANES)
-
-
-@inlined
-def mask(scores: Floats, count: int, visible_from: int, visible_to: int) -> None:
-    for i in range(0, min(visible_from, count), LANES):
-        store(scores + i, where(first_lanes(visible_from - i), -np.inf, load(scores + i)))
-    for i in range(max(visible_to, 0) & -LANES, count, LANES):
-        store(scores + i, where(first_lanes(visible_to - i), load(scores + i), -np.inf))
-
-
-@inlined
-def raise_peak(scores: Floats, count: int, scale: float, state: Floats, state_size: int) -> None:
-    left = right = splat(-np.inf)
-    for i in range(0, count, PAGE_SIZE):
-        left, right = maximum(left, load(scores + i)), maximum(right, load(scores + i + LANES))
-    peaks, before = maximum(left, right) * scale, load(state + PEAK)
-    if peaks > before:
-        peak = splat(largest(peaks))
-        shrink = exp2(before - peak)
-        store(state + PEAK, peak)
-        for i in range(MASS, state_size, LANES):
-            store(state + i, load(state + i) * shrink)
-
-
-@inlined
-def weigh(
-    scores: Floats, count: int, scale: float, state: Floats, operand: int, slot: Address, stride: int
-) -> bool:
-    """Fails, and leaves the state as it was, if a score is too far above the peak."""
-    shift, mass, highest = 0.0 - load(state + PEAK), load(state + MASS), splat(0.0)
-    for i in range(0, count, PAGE_SIZE):
-        left, right = fma(load(scores + i), scale, shift), fma(load(scores + i + LANES), scale, shift)
-        highest = maximum(maximum(left, right), highest)
-        left, right = exp2(left), exp2(right)
-        mass += left + right
-        store_slot(operand, slot, left, right)
-        slot += stride
-    if highest > HEADROOM:
-        return False
-    store(state + MASS, mass)
-    return True
 
 
 @inlined
@@ -108,19 +62,22 @@ def attend(
     size: int,
     padded: int,
     query_norm: Floats,
-    query_eps: float,
+    eps: Floats,  # of the norms of queries, keys and values
     rotary: Floats,
     half: int,
     scale: float,
     cap: float,
     window: int,
     sinks: Floats,
+    biases: Floats,
+    reach: int,
     cache: Address,
     cache_stride: int,
     panel_bytes: int,
     positions: Ints,
     rotary_rows: Ints,
     sequences: Ints,
+    source_lengths: Ints,  # if not null, a row sees so many positions, wherever it is
     tables: Ints,
     tables_stride: int,
     out: Floats,
@@ -143,6 +100,9 @@ def attend(
     def earliest(token: int) -> int:
         return max(positions[token] - window + 1, 0)
 
+    def latest(token: int) -> int:
+        return source_lengths[sequences[token]] - 1 if source_lengths else positions[token]
+
     def pages_of(token: int, start: int) -> Ints:
         return tables + sequences[token] * tables_stride + start // PAGE_SIZE
 
@@ -150,21 +110,18 @@ def attend(
         token, head = first + row // group, kv_head * group + row % group
         query, state = queries + token * queries_stride + head * size, states + row * state_size
         shape_head(
-            query, state, size, padded, query_norm, query_eps, rotary + rotary_rows[token] * 2 * half, half
+            query, state, size, padded, query_norm, eps[0], rotary + rotary_rows[token] * 2 * half, half
         )
         for segment in range(segments):
             source, slot = state + segment * DEPTH, slots + segment * slots_stride + row * slot_bytes
             store_slot(operand, slot, load(source), load(source + LANES))
-        for i in range(0, state_size, LANES):
-            store(state + i, 0.0)
-        store(state + PEAK, sinks[head] * LOG2_E if sinks else NO_PEAK)
-        state[MASS] = 1.0 if sinks else 0.0
+        start_softmax(state, state_size, sinks, head)
 
     def end_of_run(run: int, start: int) -> int:
         token = run + 1
         while token < end and earliest(token) < start + BLOCK:
             if sequences[token] != sequences[token - 1]:
-                whole = min(positions[token - 1], positions[token]) >= start + BLOCK
+                whole = min(latest(token - 1), latest(token)) >= start + BLOCK
                 if not (whole and same_pages(pages_of(run, start), pages_of(token, start), BLOCK_PAGES)):
                     break
             token += 1
@@ -187,7 +144,7 @@ def attend(
         token, head = first + row // group, row % group
         low, high = start + BLOCK, 0
         for each in range(token, first + (row + count - 1) // group + 1):
-            low, high = min(low, earliest(each)), max(high, positions[each])
+            low, high = min(low, earliest(each)), max(high, latest(each))
         skipped = max(low - start, 0) // PAGE_SIZE
         pages = min(high - start, BLOCK - 1) // PAGE_SIZE + 1 - skipped
         own, coming, start, seen = (
@@ -206,9 +163,10 @@ def attend(
             )
         for index in range(count):
             line = scores + index * BLOCK
-            for i in range(0, seen if cap else 0, LANES):
-                store(line + i, tanh(load(line + i) * (scale / cap)))
-            mask(line, seen, earliest(token) - start, positions[token] + 1 - start)
+            cap_and_bias(
+                line, seen, scale, cap, biases, reach, kv_head * group + head, start - positions[token]
+            )
+            mask(line, seen, earliest(token) - start, latest(token) + 1 - start)
             if state[index * state_size + PEAK] <= NO_PEAK / 2:
                 raise_peak(line, seen, exponent, state + index * state_size, state_size)
             token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
@@ -225,20 +183,20 @@ def attend(
 
     lowest, highest = 1 << 40, -1
     for token in range(first, end):
-        lowest, highest = min(lowest, earliest(token)), max(highest, positions[token])
+        lowest, highest = min(lowest, earliest(token)), max(highest, latest(token))
     for row in range(rows):
         begin(row)
 
     for start in range(lowest - lowest % BLOCK, highest + 1, BLOCK):
         run = first
         while run < end:
-            if positions[run] < start or earliest(run) >= start + BLOCK:
+            if latest(run) < start or earliest(run) >= start + BLOCK:
                 run += 1
                 continue
             after = end_of_run(run, start)
             # The tiles prefetch what comes next: the following run, or else the first in the next block.
             follower, later = (after, start) if after < end else (first, start + BLOCK)
-            if later > positions[follower] or later // PAGE_SIZE + BLOCK_PAGES > tables_stride:
+            if later > latest(follower) or later // PAGE_SIZE + BLOCK_PAGES > tables_stride:
                 follower, later = run, start
             row, last = (run - first) * group, (after - first) * group
             block, most, line = (
@@ -247,11 +205,11 @@ def attend(
                 LINE,
             )
             if wide_tile and last - row >= 2 * WIDEN_ROWS:
-                widen(pages_of(run, start), min(positions[after - 1] - start, BLOCK - 1) // PAGE_SIZE + 1)
+                widen(pages_of(run, start), min(latest(after - 1) - start, BLOCK - 1) // PAGE_SIZE + 1)
                 block = (wide_tile, wide, 4 * panel_bytes, in_order, 2 * segment_bytes)
                 most, line = TILE_ROWS, LINE // 2
-            tiles = -((row - last) // most)
-            step, share = -(-line // tiles), -(-segment_bytes // tiles)
+            tiles = (last - row + most - 1) // most
+            step, share = (line + tiles - 1) // tiles, (segment_bytes + tiles - 1) // tiles
             for part in range(tiles):
                 count = (last - row) // (tiles - part)
                 pass_over(row, count, start, block, keys + part * share, pages_of(follower, later), step)
@@ -259,8 +217,5 @@ def attend(
             run = after
 
     for row in range(rows):
-        state = states + row * state_size
         target = out + (first + row // group) * out_stride + (kv_head * group + row % group) * size
-        inverse = 1.0 / splat(total(load(state + MASS)))
-        for i in range(0, size, LANES):
-            store_some(target + i, load(state + SUMS + i) * inverse, size - i)
+        finish_softmax(states + row * state_size, target, size)

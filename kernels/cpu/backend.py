@@ -1,21 +1,18 @@
 """The interface on the CPU: each operation becomes stages of a program. Activations are float32."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cpu import attention as paged
-from tailrace.kernels.cpu import delta_net, rowwise, sampling
 from tailrace.kernels.cpu import experts as routing
-from tailrace.kernels.cpu.cache import store_rows, touch_pages
-from tailrace.kernels.cpu.formats import DEPTH, FLOAT_FORMATS, STORAGE
+from tailrace.kernels.cpu import mixers, rowwise, sampling
 from tailrace.kernels.cpu.functions import ACTIVATIONS
 from tailrace.kernels.cpu.launcher import Launcher
-from tailrace.kernels.cpu.linear import embed, multiply, tiles
+from tailrace.kernels.cpu.linear import embed, multiply
 from tailrace.kernels.cpu.memory import Workspace
 from tailrace.kernels.cpu.packing import pack
+from tailrace.kernels.cpu.pooling import POOLINGS, pool
 from tailrace.kernels.cpu.program import Grid, Program
 from tailrace.kernels.interface import (
     IDENTITY,
@@ -34,8 +31,7 @@ from tailrace.kernels.interface import (
     SamplingBatch,
     Scores,
 )
-
-EVERYTHING = 1 << 30
+from tailrace.kernels.interface.operands import Pooling
 
 
 class CpuKernels(Kernels, Launcher):
@@ -50,24 +46,33 @@ class CpuKernels(Kernels, Launcher):
     ):
         Kernels.__init__(self, device, dtype, cache_dtype)
         Launcher.__init__(self, threads)
-        self.stores: list[tuple[Batch, tuple[int, int, int]]] = []  # the recording's, for `touch_pages`
+        self.stores: list[mixers.Store] = []  # the recording's
+        self.programs: list[Program] = []  # the recording's: for all rows, then for the named ones
 
     def record(self, step: Callable[[], Tensor]) -> Replay:
-        program, _ = self.recording = Program(self.team), Workspace(self.arena)
+        programs = self.programs = [Program(self.team)]
+        self.recording = programs[0], Workspace(self.arena)
         try:
             result = step()
         finally:
-            self.recording, stores, self.stores = None, self.stores, []
+            self.recording, self.programs, stores, self.stores = None, [], self.stores, []
         if stores:
-            batch, layers = stores[0][0], torch.tensor([layer for _, layer in stores])
-            given = vars(batch) | {"layers": layers, "sequence_stride": batch.page_tables.stride(1)}
-            program.add(touch_pages, Grid(EVERYTHING, columns=len(layers)), given, at_start=True)
+            mixers.touch_pages_first(programs[0], stores)
+        busy = [(index, program) for index, program in enumerate(programs) if any(map(any, program.parts))]
 
         def replay(rows: int, named: int | None = None) -> Tensor:
-            program.run(rows)
+            counts = rows, rows if named is None else named
+            for index, program in busy:
+                if counts[index]:
+                    program.run(counts[index])
             return result
 
         return replay
+
+    def _turn_to_named_rows(self) -> None:
+        if self.recording and len(self.programs) == 1:
+            self.programs.append(Program(self.team))
+            self.recording = self.programs[1], self.recording[1]
 
     def finish_loading(self) -> None:
         torch.set_num_threads(1)  # torch's idle threads spin, and would take cores from ours
@@ -90,8 +95,7 @@ class CpuKernels(Kernels, Launcher):
         return pack(matrices, activation, quantization, count, self.dtype, self.arena)
 
     def page_bytes(self, attention: Attention) -> int:
-        padded = attention.head_size + -attention.head_size % DEPTH
-        return attention.kv_heads * 2 * padded * PAGE_SIZE * self.cache_dtype.itemsize
+        return attention.kv_heads * 2 * mixers.padded_size(attention) * PAGE_SIZE * self.cache_dtype.itemsize
 
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
         values = self.page_bytes(attention) // self.cache_dtype.itemsize
@@ -104,7 +108,13 @@ class CpuKernels(Kernels, Launcher):
         return embed(self, table, ids, scale)
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        self._turn_to_named_rows()
         return self.map_rows(rowwise.take, len(rows), x.shape[1], x=x, rows=rows)
+
+    def pool(self, x: Tensor, pooling: Pooling, starts: Tensor, ends: Tensor) -> Tensor:
+        self._turn_to_named_rows()
+        kind = POOLINGS.index(pooling)
+        return self.map_rows(pool, len(starts), x.shape[1], x=x, pooling=kind, starts=starts, ends=ends)
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
@@ -116,9 +126,12 @@ class CpuKernels(Kernels, Launcher):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self.add_norm(x, None, norm)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0, float32: bool = False
+    ) -> Tensor:
         sums = {"x": residual, "update": update, "scale": scale}
-        return self.map_rows(rowwise.add_norm, *residual.shape, run=len(norm.weight), **sums, **vars(norm))
+        terms = {"weight": norm.weight, "bias": norm.bias, "eps": norm.eps, "centered": norm.centered}
+        return self.map_rows(rowwise.add_norm, *residual.shape, run=len(norm.weight), **sums, **terms)
 
     def add(self, x: Tensor, y: Tensor, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
         return self.map_rows(rowwise.add, *x.shape, x=x, y=y, x_scale=x_scale, y_scale=y_scale)
@@ -131,47 +144,16 @@ class CpuKernels(Kernels, Launcher):
         return multiply(self, x, linear, len(x))
 
     def attention(self, qkv: Tensor, attention: Attention, cache: Tensor | None, batch: Batch) -> Tensor:
-        assert cache is not None
-        rows, size, kv_heads = len(qkv), attention.head_size, attention.kv_heads
-        form, padded, group = FLOAT_FORMATS[cache.dtype], size + -size % DEPTH, attention.heads // kv_heads
-        norms = {"query": attention.query_norm, "key": attention.key_norm, "value": attention.value_norm}
-        common = {
-            "size": size,
-            "padded": padded,
-            "rotary": attention.rotary,
-            "half": 0 if attention.rotary is None else attention.rotary.shape[1] // 2,
-            "cache": cache.view(torch.uint8),
-            "panel_bytes": padded * PAGE_SIZE * cache.itemsize,
-            **{f"{name}_norm": norm and norm.weight for name, norm in norms.items()},
-            **{f"{name}_eps": norm and norm.eps for name, norm in norms.items()},
-            **addressing(batch, attention.group),
-        }
-        if attention.stores and self.recording:
-            self.stores.append((batch, (cache.data_ptr(), cache[0].nbytes, attention.group)))
+        if cache is None:
+            return mixers.attend_texts(self, qkv, attention, batch, self.cache_dtype)
         if attention.stores:
-            keys, values = qkv[:, attention.heads * size :].chunk(2, dim=1)
-            grid = Grid(PAGE_SIZE, columns=kv_heads)
-            stored = {"keys": keys, "values": values, "storage": STORAGE[form.name]}
-            self.launch(store_rows, grid, rows, 4 * padded, **stored, **common)
-        out, tokens = self.empty(rows, attention.heads * size), max(paged.TASK_ROWS // group, 1)
-        self.launch(
-            paged.attend,
-            Grid(tokens, blocks=-(-4 * self.team.threads // kv_heads), columns=kv_heads),
-            rows,
-            paged.scratch_bytes(tokens * group, padded),
-            operand=form.operand,
-            slot_bytes=form.slot_bytes,
-            queries=qkv,
-            group=group,
-            scale=attention.scale,
-            cap=attention.soft_cap,
-            window=attention.window or EVERYTHING,
-            sinks=attention.sinks,
-            out=out,
-            **tiles(form),
-            **common,
-        )
-        return out
+            self.store(qkv[:, attention.heads * attention.head_size :], attention, cache, batch)
+        return mixers.attend_pages(self, qkv, attention, cache, batch)
+
+    def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
+        if self.recording:
+            self.stores.append(mixers.Store(batch, cache, attention.group))
+        mixers.store(self, kv, attention, cache, batch)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         rows, top_k, count = len(x), experts.top_k, experts.count
@@ -183,35 +165,25 @@ class CpuKernels(Kernels, Launcher):
             "sources": sources,
             "places": places,
             "groups": groups,
+            "count": count,
+            "top_k": top_k,
         }
-        self.launch(routing.route, self.by_rows, rows, logits=router_logits, **routes, **vars(experts))
-        self.launch(routing.sort_by_expert, Grid(EVERYTHING), rows, 4 * count, **routes, **vars(experts))
+        self.launch(
+            routing.route,
+            self.by_rows,
+            rows,
+            logits=router_logits,
+            renormalize=experts.renormalize,
+            scales=experts.scales,
+            **routes,
+        )
+        self.launch(routing.sort_by_expert, Grid(mixers.EVERYTHING), rows, 4 * count, **routes)
         hidden = multiply(self, x, experts.up, rows, top_k, sources, groups)
         results = multiply(self, hidden, experts.down, rows, top_k, None, groups)
-        return self.map_rows(
-            routing.combine, rows, experts.down.outputs, results=results, top_k=top_k, **routes
-        )
+        return self.map_rows(routing.combine, rows, experts.down.outputs, results=results, **routes)
 
     def delta_net(self, x: Tensor, layer: DeltaNet, state: Tensor, batch: Batch) -> Tensor:
-        rows, (taps, channels), where = len(x), layer.convolution.shape, addressing(batch, layer.group)
-        mixed, out = self.empty(rows, channels), self.empty(rows, layer.value_heads * layer.value_size)
-        self.launch(
-            delta_net.convolve,
-            Grid(32, columns=-(-channels // delta_net.TASK_CHANNELS)),
-            rows,
-            4 * taps * delta_net.TASK_CHANNELS,
-            x=x,
-            kernel=layer.convolution,
-            taps=taps,
-            channels=channels,
-            out=mixed,
-            state=state,
-            **where,
-        )
-        matrices, grid = state[:, (taps - 1) * channels :], Grid(32, columns=layer.value_heads)
-        operands = {"mixed": mixed, "gates": x[:, channels:], "out": out, "state": matrices}
-        self.launch(delta_net.recur, grid, rows, **operands, **where, **vars(layer))
-        return out
+        return mixers.delta_rule(self, x, layer, state, batch)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         rows, width = logits.shape
@@ -227,7 +199,3 @@ class CpuKernels(Kernels, Launcher):
         given = {"logits": logits, "width": width, "tokens": tokens, "top": top}
         self.launch(sampling.score, Grid(1), rows, **given, **scores._asdict())
         return scores
-
-
-def addressing(batch: Batch, group: int) -> dict[str, Any]:
-    return vars(batch) | {"tables": batch.page_tables[group]}

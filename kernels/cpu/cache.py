@@ -109,9 +109,8 @@ def store_rows(
     size: int,
     padded: int,
     key_norm: Floats,
-    key_eps: float,
     value_norm: Floats,
-    value_eps: float,
+    eps: Floats,  # of the norms of queries, keys and values
     rotary: Floats,
     half: int,
     cache: Address,
@@ -135,11 +134,11 @@ def store_rows(
         slot, offset = position % PAGE_SIZE, row * keys_stride + kv_head * size
 
         shape_head(
-            keys + offset, head, size, padded, key_norm, key_eps, rotary + rotary_rows[row] * 2 * half, half
+            keys + offset, head, size, padded, key_norm, eps[1], rotary + rotary_rows[row] * 2 * half, half
         )
         narrow(storage, scratch, padded)
         put_key(storage, page, slot, scratch, padded)
-        shape_head(values + offset, head, size, padded, value_norm, value_eps, rotary, 0)
+        shape_head(values + offset, head, size, padded, value_norm, eps[2], rotary, 0)
         narrow(storage, scratch, padded)
         put_value(storage, page + panel_bytes, slot, scratch, padded)
 

@@ -25,7 +25,7 @@ from tailrace.kernels.interface.weights import Matrix, Quantization
 
 class Replay(Protocol):
     def __call__(self, rows: int, named: int | None = None) -> Tensor:
-        """Repeats a step on `rows` live rows. The result is valid until any replay is next called.
+        """Repeats a step on `rows` live rows. The result is valid until the next call.
 
         From its first `take` or `pool` on, the step has `named` live rows, or else as many as before.
         """
@@ -102,7 +102,9 @@ class Kernels(ABC):
         """In float32."""
 
     @abstractmethod
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0, float32: bool = False
+    ) -> Tensor:
         """Adds scale * update to the float32 residual in place, and returns the norm of the sum."""
 
     @abstractmethod
@@ -118,8 +120,8 @@ class Kernels(ABC):
         """Norms, rotates, stores keys and values, and attends. Returns [rows, heads * head_size].
 
         Every row is stored before any attends, so a sequence may read pages that another fills in the
-        same step. Slots that no token has written may hold anything. A bidirectional attention has no
-        cache, so each of its sequences is a whole text.
+        same step. Slots that no token has written may hold anything. Without a cache, which a
+        bidirectional attention never has, each sequence is a whole text.
         """
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:

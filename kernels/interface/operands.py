@@ -10,7 +10,8 @@ PAGE_SIZE = 32  # tokens
 # Which keys a query sees: its own and earlier ones, all of its text, or all that an encoder stored.
 Mask = Literal["causal", "bidirectional", "cross"]
 CacheKind = Literal["full", "window", "recurrent", "cross", "none"]
-Pooling = Literal["mean", "max", "first", "last"]
+# `mean_sqrt_len` divides the sum by the root of the count. `weighted_mean` weighs the rows 1, 2, 3 and so on.
+Pooling = Literal["mean", "mean_sqrt_len", "weighted_mean", "max", "first", "last"]
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ class Batch:
     A sequence's rows are adjacent and in order of position. Sequences that share leading pages are
     neighbours, so that a back end can read those pages once. Padding rows come last, with token 0,
     position 0 and sequence -1; padding sequences have no rows. Entries of a page table that a step
-    does not need hold 0.
+    does not need hold 0. A back end may keep what it derives from a batch, so each step that is not a
+    replay needs a new one.
     """
 
     tokens: Tensor  # [rows]

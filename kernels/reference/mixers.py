@@ -83,13 +83,25 @@ def attend(qkv: Tensor, layer: Attention, cache: Tensor | None, batch: Batch) ->
     return out.flatten(1)
 
 
+def pool_rows(rows: Tensor, pooling: Pooling) -> Tensor:
+    match pooling:
+        case "mean":
+            return rows.mean(0)
+        case "mean_sqrt_len":
+            return rows.sum(0) / len(rows) ** 0.5
+        case "weighted_mean":
+            weights = torch.arange(1.0, len(rows) + 1, device=rows.device)
+            return weights @ rows / weights.sum()
+        case "max":
+            return rows.amax(0)
+    return rows[0 if pooling == "first" else -1]
+
+
 def pool(x: Tensor, pooling: Pooling, starts: Tensor, ends: Tensor) -> Tensor:
     out = x.new_zeros(len(starts), x.shape[1], dtype=torch.float32)
     for index, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        if len(rows := x[start:end].float()):
-            out[index] = {"mean": rows.mean(0), "max": rows.amax(0), "first": rows[0], "last": rows[-1]}[
-                pooling
-            ]
+        if end > start:
+            out[index] = pool_rows(x[start:end].float(), pooling)
     return out
 
 

@@ -1,0 +1,194 @@
+"""Attention over whole texts, with no cache.
+
+A task lays one KV head's keys and values out as pages in its scratch space, where they stay in the
+processor's cache, and each row takes in all that it sees as one block. A long text is cut into pieces at
+fixed positions, so that several threads can share it and its results depend on no other text.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from tailrace.kernels.cpu.cache import shape_head
+from tailrace.kernels.cpu.formats import BFLOAT16, DEPTH, PANEL, store_slot
+from tailrace.kernels.cpu.functions import LOG2_E
+from tailrace.kernels.cpu.native import I32, I64, Address, Floats, Ints, Native, floats_at, ints_at, primitive
+from tailrace.kernels.cpu.softmax import (
+    SUMS,
+    cap_and_bias,
+    finish_softmax,
+    mask,
+    raise_peak,
+    start_softmax,
+    weigh,
+)
+from tailrace.kernels.cpu.tile import TILE_ROWS, run_tile
+from tailrace.kernels.cpu.vector import LANES, SHORTS, load, load_some, store
+from tailrace.kernels.interface import PAGE_SIZE
+
+PIECE = 256  # rows
+
+
+def scratch_bytes(longest: int, padded: int) -> int:
+    keys = longest + PAGE_SIZE
+    return 4 * (
+        keys * 2 * (padded + TILE_ROWS) + TILE_ROWS * (2 * padded + SUMS + LANES) + padded * (PAGE_SIZE + 1)
+    )
+
+
+def interleave(builder: Any, one: Any, other: Any) -> list[Any]:
+    """The lanes of both in turn, as two vectors."""
+    count = one.type.count
+    order = [lane // 2 + lane % 2 * count for lane in range(2 * count)]
+    halves = order[:count], order[count:]
+    return [builder.shuffle_vector(one, other, ir.VectorType(I32, count)(half)) for half in halves]
+
+
+@primitive
+def transpose(builder: Any, source: Floats, stride: int, target: Floats) -> None:
+    """Turns LANES rows of LANES words into columns of a panel."""
+    rows = [load(builder, builder.gep(source, [builder.mul(stride, I64(row))])) for row in range(LANES)]
+    for _ in range(4):
+        pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
+        rows = [half for pair in pairs for half in interleave(builder, *pair)]
+    for index, row in enumerate(rows):
+        store(builder, builder.gep(target, [I64(index * PANEL)]), row)
+
+
+@primitive
+def pair_up(builder: Any, slots: Address) -> None:
+    """Turns two slots of bfloat16 into a panel's step."""
+    first = builder.inttoptr(slots, ir.VectorType(SHORTS.element, PANEL).as_pointer())
+    places = first, builder.gep(first, [I64(1)])
+    halves = interleave(builder, *(builder.load(place, align=2) for place in places))
+    for half, place in zip(halves, places, strict=True):
+        builder.store(half, place, align=2)
+
+
+@Native
+def attend(
+    first: int,
+    end: int,
+    kv_head: int,
+    scratch: Address,
+    tile: Address,
+    tile_rows: int,
+    operand: int,
+    slot_bytes: int,
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    queries_stride: int,  # of all three
+    group: int,  # query heads per KV head
+    size: int,
+    padded: int,
+    query_norm: Floats,
+    key_norm: Floats,
+    value_norm: Floats,
+    eps: Floats,  # of the norms of queries, keys and values
+    rotary: Floats,
+    half: int,
+    scale: float,
+    cap: float,
+    window: int,
+    causal: int,
+    sinks: Floats,
+    biases: Floats,
+    reach: int,
+    positions: Ints,
+    rotary_rows: Ints,
+    sequences: Ints,
+    starts: Ints,
+    out: Floats,
+    out_stride: int,
+) -> None:
+    segments, state_size, segment_bytes = padded // DEPTH, SUMS + padded, PANEL * slot_bytes
+    panel_bytes, slots_stride, none = segments * segment_bytes, TILE_ROWS * slot_bytes, ints_at(0)
+    ahead = 0 if causal else window - 1
+    exponent = np.float32((cap if cap else scale) * LOG2_E)  # scores become powers of two
+    shaped, states = floats_at(scratch), floats_at(scratch + 4 * padded)
+    slots = scratch + 4 * (padded + TILE_ROWS * state_size)  # the queries: [segments, TILE_ROWS]
+    staged = slots + segments * slots_stride  # a page of keys: [segments, PAGE_SIZE] slots
+    pages = staged + panel_bytes  # [pages, keys and values] panels
+
+    def put_head(
+        x: Floats, row: int, norm: Floats, own_eps: float, turned: int, slot: Address, step: int
+    ) -> None:
+        if norm or turned:
+            shape_head(x, shaped, size, padded, norm, own_eps, rotary + rotary_rows[row] * 2 * turned, turned)
+            x = shaped
+        for i in range(0, padded, DEPTH):
+            store_slot(operand, slot, load_some(x + i, size - i), load_some(x + i + LANES, size - i - LANES))
+            slot += step
+
+    def fill_page(page: Address, row: int, count: int) -> None:
+        for index in range(count):
+            offset, slot = (row + index) * queries_stride + kv_head * size, index * slot_bytes
+            put_head(keys + offset, row + index, key_norm, eps[1], half, staged + slot, segment_bytes)
+            put_head(values + offset, 0, value_norm, eps[2], 0, page + panel_bytes + slot, segment_bytes)
+        words = slot_bytes // 4
+        for start in range(0, panel_bytes, segment_bytes):
+            source, target, panel = (
+                floats_at(staged + start),
+                floats_at(page + start),
+                page + panel_bytes + start,
+            )
+            for word in range(0, words, LANES):
+                for index in range(0, PAGE_SIZE, LANES):
+                    transpose(source + index * words + word, words, target + word * PANEL + index)
+            for i in range(count * words, PAGE_SIZE * words, LANES):  # zero times NaN is NaN
+                store(floats_at(panel) + i, 0.0)
+            for index in range(0, count if operand == BFLOAT16 else 0, 2):
+                pair_up(panel + index * slot_bytes)
+
+    def attend_tile(row: int, count: int, head: int, length: int, base: int, free: Address) -> None:
+        """The pages start at position `base`, and end at `free`."""
+        position = positions[row]
+        start = max(position - window + 1, 0) // PAGE_SIZE * PAGE_SIZE
+        used = (min(position + count + ahead, length) - start + PAGE_SIZE - 1) // PAGE_SIZE
+        seen, page = used * PAGE_SIZE, pages + (start - base) // PAGE_SIZE * 2 * panel_bytes
+        stride = seen + LANES  # which keeps the rows out of each other's cache sets
+        scores, weights = floats_at(free), free + 4 * TILE_ROWS * stride
+        for index in range(count):
+            query = queries + (row + index) * queries_stride + head * size
+            put_head(query, row + index, query_norm, eps[0], half, slots + index * slot_bytes, slots_stride)
+        for index in range(used):
+            now = (page + index * 2 * panel_bytes, segment_bytes, none)
+            run_tile(
+                tile, count, segments, slots, slots_stride, now, now, 0, scores + index * PANEL, stride, 0
+            )
+        for index in range(count):
+            line, state, own = scores + index * stride, states + index * state_size, position + index
+            cap_and_bias(line, seen, scale, cap, biases, reach, head, start - own)
+            mask(line, seen, max(own - window + 1 - start, 0), min(own + ahead + 1, length) - start)
+            start_softmax(state, SUMS, sinks, head)
+            raise_peak(line, seen, exponent, state, SUMS)
+        for index in range(count):
+            line, state = scores + index * stride, states + index * state_size
+            weigh(line, seen, exponent, state, operand, weights + index * slot_bytes, slots_stride)
+        for segment in range(segments):
+            now, sums = (page + panel_bytes + segment * segment_bytes, 2 * panel_bytes, none), states + SUMS
+            run_tile(
+                tile, count, used, weights, slots_stride, now, now, 0, sums + segment * PANEL, state_size, 0
+            )
+        for index in range(count):
+            finish_softmax(states + index * state_size, out + (row + index) * out_stride + head * size, size)
+
+    for piece in range(first, end):
+        if sequences[piece] < 0 or positions[piece] % PIECE:
+            continue
+        text, position = starts[sequences[piece]], positions[piece]
+        length = starts[sequences[piece] + 1] - text
+        rows = min(length - position, PIECE)
+        base, page = max(position - window + 1, 0) // PAGE_SIZE * PAGE_SIZE, pages
+        for start in range(base, min(position + rows + ahead, length), PAGE_SIZE):
+            fill_page(page, text + start, min(length - start, PAGE_SIZE))
+            page += 2 * panel_bytes
+        tiles = (rows + tile_rows - 1) // tile_rows
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            row = piece
+            for part in range(tiles):
+                count = (piece + rows - row) // (tiles - part)
+                attend_tile(row, count, head, length, base, page)
+                row += count
