@@ -1,6 +1,5 @@
 """Paged flash attention. One kernel runs every task of a plan: decoding, prefill and shared prefixes."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.interface import Attention, Batch
-from tailrace.kernels.triton.attention_plan import MERGES, NO_WINDOW, SHORT_QUERY, TASKS, Layout, Plan
+from tailrace.kernels.triton.attention_plan import MERGES, NO_WINDOW, SHORT_QUERY, TASKS, Planner, PlanShape
 from tailrace.kernels.triton.gpu import Gpu, await_inputs, dot
 from tailrace.kernels.triton.pointwise import tanh
 from tailrace.kernels.triton.rotary import PAGE, cache_offset
@@ -22,8 +21,9 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that a part with no visible key mak
 @triton.jit
 def attend_block(
     query: tl.tensor, total: tl.tensor, peak: tl.tensor, mass: tl.tensor, cache: tl.tensor, table: tl.tensor,
-    start: tl.tensor, first_key: tl.tensor, end_key: tl.tensor, position: tl.tensor,
+    start: tl.tensor, first_key: tl.tensor, end_key: tl.tensor, position: tl.tensor, bias: tl.tensor,
     MASKED: tl.constexpr, SCALE: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+    AHEAD: tl.constexpr, REACH: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """One step of the online softmax, over the keys from `start`."""
@@ -41,10 +41,15 @@ def attend_block(
     scores = dot(query, tl.trans(tl.load(entries, live, 0.0).to(query.dtype)), None)
     if SOFT_CAP is not None:
         scores = tanh(scores * (SCALE / SOFT_CAP))
-    FACTOR: tl.constexpr = LOG2_E * (SCALE if SOFT_CAP is None else SOFT_CAP)
+    UNIT: tl.constexpr = SCALE if SOFT_CAP is None else SOFT_CAP
+    FACTOR: tl.constexpr = LOG2_E * UNIT
+    distance = position[:, None] - key[None, :]
+    if bias is not None:
+        scores += tl.load(bias[:, None] - tl.minimum(tl.maximum(distance, -REACH), REACH)) * (1 / UNIT)
     if MASKED:
-        distance = position[:, None] - key[None, :]
-        scores = tl.where(written[None, :] & (distance >= 0) & (distance < WINDOW), scores, float("-inf"))
+        scores = tl.where(
+            written[None, :] & (distance >= -AHEAD) & (distance < WINDOW), scores, float("-inf")
+        )
     new_peak = tl.maximum(peak, tl.max(scores, 1) * FACTOR)
     weights = tl.exp2(scores * FACTOR - new_peak[:, None])
     fade = tl.exp2(peak - new_peak)
@@ -56,9 +61,10 @@ def attend_block(
 @triton.jit
 def run_task(
     task: tl.tensor, kv_head: tl.tensor, queries: tl.tensor, cache: tl.tensor, sinks: tl.tensor,
-    partials: tl.tensor, log_masses: tl.tensor, first_partials: tl.tensor,
+    biases: tl.tensor, partials: tl.tensor, log_masses: tl.tensor, first_partials: tl.tensor,
     positions: tl.tensor, tables: tl.tensor, table_stride: int,
     SCALE: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+    AHEAD: tl.constexpr, REACH: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     SHORT: tl.constexpr, SLOTS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -75,6 +81,7 @@ def run_task(
     queries += (row.to(tl.int64) * (KV_HEADS * GROUP) + head)[:, None] * SIZE + column
     query = tl.load(queries, live, 0.0)
     position = tl.load(positions + row, used, 0)
+    bias = None if biases is None else biases + head * (2 * REACH + 1) + REACH
     total = tl.full((SLOTS, COLUMNS), 0.0, tl.float32)
     peak = tl.full((SLOTS,), NO_SCORE, tl.float32)
     mass = tl.full((SLOTS,), 0.0, tl.float32)
@@ -88,17 +95,18 @@ def run_task(
     if not SHORT:
         inner = tl.maximum(first_key, tl.load(positions + (end_slot - 1) // GROUP) - WINDOW + 1)
         inner = (inner + KEYS - 1) // KEYS * KEYS
-        inner_end = tl.minimum(end_key, tl.load(positions + first_slot // GROUP) + 1) // KEYS * KEYS
+        inner_end = tl.minimum(end_key, tl.load(positions + first_slot // GROUP) + 1 + AHEAD) // KEYS * KEYS
         skipped = tl.maximum(inner_end - inner, 0)
         for start in range(inner, inner_end, KEYS):
             total, peak, mass = attend_block(
-                query, total, peak, mass, cache, table, start, first_key, end_key, position,
-                False, SCALE, SOFT_CAP, WINDOW, KV_HEADS, SIZE, KEYS,
+                query, total, peak, mass, cache, table, start, first_key, end_key, position, bias,
+                False, SCALE, SOFT_CAP, WINDOW, AHEAD, REACH, KV_HEADS, SIZE, KEYS,
             )  # fmt: skip
     for edge in range(first_key // KEYS * KEYS, end_key - skipped, KEYS):
         total, peak, mass = attend_block(
             query, total, peak, mass, cache, table, edge + tl.where(edge >= inner, skipped, 0),
-            first_key, end_key, position, True, SCALE, SOFT_CAP, WINDOW, KV_HEADS, SIZE, KEYS,
+            first_key, end_key, position, bias,
+            True, SCALE, SOFT_CAP, WINDOW, AHEAD, REACH, KV_HEADS, SIZE, KEYS,
         )  # fmt: skip
 
     mass = tl.maximum(mass, 1e-30)
@@ -114,9 +122,10 @@ def run_task(
 @triton.jit(do_not_specialize=["positions", "tables", "table_stride"])
 def attention_kernel(
     totals: tl.tensor, tasks: tl.tensor, queries: tl.tensor, cache: tl.tensor, sinks: tl.tensor,
-    partials: tl.tensor, log_masses: tl.tensor, first_partials: tl.tensor,
+    biases: tl.tensor, partials: tl.tensor, log_masses: tl.tensor, first_partials: tl.tensor,
     positions: tl.tensor, tables: tl.tensor, table_stride: int,
     SCALE: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+    AHEAD: tl.constexpr, REACH: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SHORT: tl.constexpr,
     SLOTS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -124,9 +133,9 @@ def attention_kernel(
         await_inputs()
     for index in range(tl.program_id(1), tl.load(totals + TASKS), tl.num_programs(1)):
         run_task(
-            tasks + index * 6, tl.program_id(0), queries, cache, sinks, partials, log_masses, first_partials,
-            positions, tables, table_stride,
-            SCALE, SOFT_CAP, WINDOW, GROUP, KV_HEADS, SIZE, SHORT, SLOTS, KEYS, COLUMNS,
+            tasks + index * 6, tl.program_id(0), queries, cache, sinks, biases,
+            partials, log_masses, first_partials, positions, tables, table_stride,
+            SCALE, SOFT_CAP, WINDOW, AHEAD, REACH, GROUP, KV_HEADS, SIZE, SHORT, SLOTS, KEYS, COLUMNS,
         )  # fmt: skip
 
 
@@ -188,27 +197,37 @@ def attend(
     layer: Attention,
     cache: Tensor,
     batch: Batch,
-    plan_for: Callable[[Layout], Plan],
+    planner: Planner,
+    whole: bool,
 ) -> None:
-    """Replaces the queries by their results."""
+    """Replaces the queries by their results.
+
+    How keys are split depends on the whole batch, so those of `whole` texts never are.
+    """
     columns = max(triton.next_power_of_2(layer.head_size), 16)
     group, window = layer.heads // layer.kv_heads, layer.window or NO_WINDOW
-    tables = batch.page_tables[layer.group]
+    tables, ahead = batch.page_tables[layer.group], 0 if layer.mask == "causal" else window - 1
+    keys_seen = layer.group, window, ahead, layer.mask == "cross"
+    reach = 0 if layer.position_bias is None else layer.position_bias.shape[1] // 2
     for short in (True, False) if batch.longest_query > SHORT_QUERY else (True,):
         tile = choose_tile(gpu, short, columns, max(queries.itemsize, cache.itemsize))
         wanted_tasks = max(2 * gpu.multiprocessors // layer.kv_heads, 1)
-        plan = plan_for(Layout(short, layer.group, window, group, tile.slots, tile.keys, wanted_tasks))
+        plan = planner.plan(
+            batch, PlanShape(short, *keys_seen, group, tile.slots, tile.keys, 1 if whole else wanted_tasks)
+        )
         partials = queries.new_empty(plan.partials, layer.heads, layer.head_size, dtype=torch.float32)
         log_masses = partials.new_empty(plan.partials, layer.heads)
         gpu.launch(
             attention_kernel, (layer.kv_heads, min(len(plan.tasks), WAVES * wanted_tasks)),
-            plan.totals, plan.tasks, queries, cache, layer.sinks, partials, log_masses, plan.first_partials,
-            batch.positions, tables, tables.stride(0),
-            SCALE=layer.scale, SOFT_CAP=layer.soft_cap or None, WINDOW=window,
+            plan.totals, plan.tasks, queries, cache, layer.sinks, layer.position_bias,
+            partials, log_masses, plan.first_partials, batch.positions, tables, tables.stride(0),
+            SCALE=layer.scale, SOFT_CAP=layer.soft_cap or None, WINDOW=window, AHEAD=ahead, REACH=reach,
             GROUP=group, KV_HEADS=layer.kv_heads, SIZE=layer.head_size,
             SHORT=short, SLOTS=tile.slots, KEYS=tile.keys, COLUMNS=columns,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
+        if whole:
+            continue
         runs = gpu.runs_per_program(4 * columns)
         head_blocks = triton.cdiv(layer.heads, runs)
         programs = min(len(plan.merges), triton.cdiv(4 * gpu.multiprocessors, head_blocks))

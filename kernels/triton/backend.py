@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 import triton
@@ -24,15 +25,17 @@ from tailrace.kernels.interface import (
     SamplingBatch,
     Scores,
 )
+from tailrace.kernels.interface.operands import Pooling
 from tailrace.kernels.triton import pointwise, sampling, weights
 from tailrace.kernels.triton.attention import attend
-from tailrace.kernels.triton.attention_plan import Layout, Plan, make_plan
+from tailrace.kernels.triton.attention_plan import Planner
 from tailrace.kernels.triton.delta_net import delta_net
 from tailrace.kernels.triton.experts import mix_experts
 from tailrace.kernels.triton.gpu import INTERPRETER, capture, open_gpu, unrounded_product
 from tailrace.kernels.triton.matmul import multiply
 from tailrace.kernels.triton.norm import add_norm
-from tailrace.kernels.triton.rotary import cache_shape, rotate_and_store
+from tailrace.kernels.triton.pooling import pool
+from tailrace.kernels.triton.rotary import cache_shape, own_pages, rotate_and_store
 from tailrace.kernels.triton.weights import DeviceLinear
 
 
@@ -42,18 +45,17 @@ class TritonKernels(Kernels):
         if triton.knobs.runtime.interpret and torch.bfloat16 in (dtype, cache_dtype):
             raise ValueError("Triton's interpreter cannot compute in bfloat16; choose float16 or float32.")
         self.gpu = open_gpu(device) if device.type == "cuda" else INTERPRETER
-        # Within a recorded step a batch cannot change, so its layers share their plans.
-        self._plans: dict[tuple[int, Layout], Plan] | None = None
+        self._planner: Planner | None = None  # the last batch's, which its layers share
 
     def record(self, step: Callable[[], Tensor]) -> Replay:
         """On a GPU this runs `step` once, so its inputs should hold only padding."""
 
         def planned_step() -> Tensor:
-            self._plans = {}
+            self._planner = None
             try:
                 return step()
             finally:
-                self._plans = None
+                self._planner = None
 
         replay = capture(planned_step) if self.device.type == "cuda" else planned_step
         return lambda rows, named=None: replay()
@@ -80,6 +82,9 @@ class TritonKernels(Kernels):
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return pointwise.gather(self.gpu, x, rows, 1.0, x.dtype)
 
+    def pool(self, x: Tensor, pooling: Pooling, starts: Tensor, ends: Tensor) -> Tensor:
+        return pool(self.gpu, x, pooling, starts, ends)
+
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
         assert isinstance(linear, DeviceLinear)
         x, dtype, bias = x.to(self.dtype), torch.float32 if float32 else self.dtype, None
@@ -94,8 +99,10 @@ class TritonKernels(Kernels):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return add_norm(self.gpu, x, None, 1.0, norm, torch.float32)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
-        return add_norm(self.gpu, residual, update, scale, norm, self.dtype)
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0, float32: bool = False
+    ) -> Tensor:
+        return add_norm(self.gpu, residual, update, scale, norm, torch.float32 if float32 else self.dtype)
 
     def add(self, x: Tensor, y: Tensor, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
         return pointwise.add(self.gpu, x, y, x_scale, y_scale)
@@ -104,18 +111,18 @@ class TritonKernels(Kernels):
         return pointwise.gate(self.gpu, x, gate, activation, self.dtype)
 
     def attention(self, qkv: Tensor, attention: Attention, cache: Tensor | None, batch: Batch) -> Tensor:
-        assert cache is not None
-        plans = {} if self._plans is None else self._plans
-
-        def plan_for(layout: Layout) -> Plan:
-            key = id(batch), layout
-            if key not in plans:
-                plans[key] = make_plan(self.gpu, batch, layout)
-            return plans[key]
-
+        if self._planner is None or self._planner.batch is not batch:
+            self._planner = Planner(self.gpu, batch)
+        whole = cache is None
+        if cache is None:
+            attention, batch = replace(attention, group=0), self._planner.with_own_pages
+            cache = qkv.new_empty(cache_shape(attention, own_pages(batch)), dtype=self.dtype)
         out = rotate_and_store(self.gpu, qkv, attention, cache, batch, self.dtype)
-        attend(self.gpu, out, attention, cache, batch, plan_for)
+        attend(self.gpu, out, attention, cache, batch, self._planner, whole)
         return out
+
+    def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
+        rotate_and_store(self.gpu, kv, replace(attention, heads=0, stores=True), cache, batch, self.dtype)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         return mix_experts(self.gpu, x.to(self.dtype), router_logits, experts)

@@ -1,5 +1,8 @@
 """What precedes attention, in one kernel: per-head norms, the rotation and the write to the cache."""
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +18,19 @@ PAGE = tl.constexpr(PAGE_SIZE)
 def cache_shape(layer: Attention, pages: int) -> tuple[int, ...]:
     """Keys, then values. One head's part of a page is contiguous."""
     return pages, 2, layer.kv_heads, PAGE_SIZE, layer.head_size
+
+
+def with_own_pages(batch: Batch) -> Batch:
+    """Gives each whole text pages of its own, in a cache of `own_pages` that lasts for one layer."""
+    count = partial(torch.arange, dtype=torch.int32, device=batch.starts.device)
+    firsts = batch.starts[:-1] // PAGE_SIZE + count(len(batch.starts) - 1)
+    return replace(
+        batch, page_tables=firsts[None, :, None] + count(triton.cdiv(batch.longest_query, PAGE_SIZE))
+    )
+
+
+def own_pages(batch: Batch) -> int:
+    return len(batch.tokens) // PAGE_SIZE + len(batch.starts)
 
 
 @triton.jit
@@ -63,7 +79,7 @@ def rotary_kernel(
         await_inputs()
     column = tl.arange(0, COLUMNS)[None, :]
     block = tl.program_id(0) - (rows * HEADS + RUNS - 1) // RUNS
-    if block < 0:
+    if HEADS > 0 and block < 0:
         row, head = own_runs(tl.program_id(0), HEADS, RUNS)
         live = tl.load(sequences + row, row < rows, -1) >= 0
         source = qkv + row * stride + head * SIZE

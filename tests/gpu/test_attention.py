@@ -1,5 +1,6 @@
 """How attention is cut into tasks, and that the pieces add up."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from tailrace.kernels.interface import PAGE_SIZE, Attention
-from tailrace.kernels.triton.attention_plan import NO_WINDOW, SHORT_QUERY, Layout, make_plan
+from tailrace.kernels.triton.attention_plan import NO_WINDOW, SHORT_QUERY, PlanShape, make_plan
 from tailrace.server.engine.startup.self_check import deviation, noise, ragged_batch
 
 
@@ -16,14 +17,14 @@ def page_tables(spans, shared):
     fresh, tables = iter(range(1, 10**6)), [[]]
     for span, count in zip(spans, shared, strict=True):
         common = tables[-1][: min(count, span.start // PAGE_SIZE)]
-        tables.append(common + [next(fresh) for _ in range(len(common), -(-span.stop // PAGE_SIZE))])
+        tables.append(common + [next(fresh) for _ in range(len(common), math.ceil(span.stop / PAGE_SIZE))])
     return tables[1:]
 
 
-def plan_of(kernels, spans, shared, layout):
+def plan_of(kernels, spans, shared, shape):
     tables = page_tables(spans, shared)
     batch = ragged_batch(spans, tables, kernels.device, padding=3)
-    plan = make_plan(kernels.gpu, batch, layout)
+    plan = make_plan(kernels.gpu, batch, shape)
     _, tasks, merges, partials = plan.totals.tolist()
     assert tasks <= len(plan.tasks) and merges <= len(plan.merges) and partials <= plan.partials
     return batch, tables, plan._replace(tasks=plan.tasks[:tasks], merges=plan.merges[:merges])
@@ -33,16 +34,16 @@ def plan_of(kernels, spans, shared, layout):
 def test_tasks_cover_each_visible_key_once_within_the_bounds(kernels, seed):
     rng = random.Random(seed)
     short, window = seed % 3 > 0, rng.choice([NO_WINDOW, NO_WINDOW, 500])
-    layout = Layout(
-        short, 0, window, rng.choice([1, 3, 8]), rng.choice([16, 64]), 64, rng.choice([1, 33, 264])
+    shape = PlanShape(
+        short, 0, window, 0, False, rng.choice([1, 3, 8]), rng.choice([16, 64]), 64, rng.choice([1, 33, 264])
     )
     starts = [rng.choice([0, 31, 256, 700, 3000]) for _ in range(rng.choice([1, 5, 70]))]
     spans = [range(start, start + rng.choice([1, 1, 8, 8, 9, 50])) for start in starts]
-    batch, tables, plan = plan_of(kernels, spans, [rng.choice([0, 8, 20, 20]) for _ in spans], layout)
+    batch, tables, plan = plan_of(kernels, spans, [rng.choice([0, 8, 20, 20]) for _ in spans], shape)
 
     reads = {}
     for sequence, first_slot, end_slot, first_key, end_key, part in plan.tasks.tolist():
-        assert 0 < end_slot - first_slot <= layout.slots
+        assert 0 < end_slot - first_slot <= shape.slots
         for slot in range(first_slot, end_slot):
             reads.setdefault(slot, []).append((part, first_key, end_key, sequence))
     merges, partials = dict(plan.merges.tolist()), []
@@ -52,7 +53,7 @@ def test_tasks_cover_each_visible_key_once_within_the_bounds(kernels, seed):
         if owner < 0 or (len(spans[owner]) <= SHORT_QUERY) != short:
             continue
         partials += [int(plan.first_partials[row]) + part for part in range(merges.get(row, 0))]
-        for slot in range(row * layout.group, (row + 1) * layout.group):
+        for slot in range(row * shape.group, (row + 1) * shape.group):
             parts, covered = sorted(reads.pop(slot)), max(position - window + 1, 0)
             assert [part for part, *_ in parts] == (list(range(merges[row])) if row in merges else [-1])
             for _, first_key, end_key, sequence in parts:
@@ -66,7 +67,9 @@ def test_tasks_cover_each_visible_key_once_within_the_bounds(kernels, seed):
 
 
 def test_one_long_context_fills_the_gpu(kernels):
-    _, _, plan = plan_of(kernels, [range(33_000, 33_001)], [0], Layout(True, 0, NO_WINDOW, 4, 64, 64, 33))
+    _, _, plan = plan_of(
+        kernels, [range(33_000, 33_001)], [0], PlanShape(True, 0, NO_WINDOW, 0, False, 4, 64, 64, 33)
+    )
     sizes = plan.tasks[:, 4] - plan.tasks[:, 3]
     assert 30 <= len(sizes) <= 33 and sizes.max() - sizes.min() <= 128
 
@@ -74,7 +77,7 @@ def test_one_long_context_fills_the_gpu(kernels):
 def test_a_common_prefix_is_read_once(kernels):
     """The first sequence has only a little in common with the rest, and must not shorten what they share."""
     spans, shared = [range(2100, 2101)] * 17, [0, 8] + [64] * 15
-    _, _, plan = plan_of(kernels, spans, shared, Layout(True, 0, NO_WINDOW, 4, 64, 64, 33))
+    _, _, plan = plan_of(kernels, spans, shared, PlanShape(True, 0, NO_WINDOW, 0, False, 4, 64, 64, 33))
     assert (plan.tasks[:, 4] - plan.tasks[:, 3]).sum() == 2101 + 2048 + 16 * (2101 - 2048)
 
 
