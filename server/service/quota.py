@@ -1,7 +1,7 @@
 """How much of something each key may hold at once."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tailrace.server.text.request import RequestError
@@ -18,10 +18,18 @@ class Quota:
             raise RequestError(message, status=429)
 
     @contextmanager
-    def hold(self, tenant: int, amount: int) -> Iterator[None]:
-        self.check(tenant, amount)
-        self.held[tenant] += amount
+    def hold(self, tenant: int, amount: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function that holds more, until the same end."""
+        total = 0
+
+        def take(more: int) -> None:
+            nonlocal total
+            self.check(tenant, more)
+            self.held[tenant] += more
+            total += more
+
+        take(amount)
         try:
-            yield
+            yield take
         finally:
-            self.held[tenant] -= amount
+            self.held[tenant] -= total

@@ -8,7 +8,7 @@ import numpy as np
 
 from tailrace.server.messages import PoolRequest
 from tailrace.server.text.frontend import Job
-from tailrace.server.text.request import RequestError
+from tailrace.server.text.request import Json, RequestError
 
 
 @dataclass(slots=True)
@@ -19,13 +19,18 @@ class JobRun:
     first_token_at: float = 0.0
     wake: asyncio.Event = field(default_factory=asyncio.Event)
 
-    @property
-    def error(self) -> RequestError | None:
-        return self.job.error
-
-    def token_counts(self) -> dict[str, int]:
+    def facts(self, arrived: float) -> Json:
         usage = self.job.usage
-        return {"prompt_tokens": usage.prompt, "cached_tokens": usage.cached, "output_tokens": usage.output}
+        facts: Json = {
+            "prompt_tokens": usage.prompt,
+            "cached_tokens": usage.cached,
+            "output_tokens": usage.output,
+        }
+        if self.first_token_at:
+            facts["first_token_seconds"] = round(self.first_token_at - arrived, 3)
+        if self.job.error:  # a stream has had its status by then
+            facts["error"] = str(self.job.error)
+        return facts
 
 
 @dataclass(slots=True)
@@ -42,7 +47,7 @@ class PoolRun:
         assert self.vectors is not None
         return self.vectors
 
-    def token_counts(self) -> dict[str, int]:
+    def facts(self, arrived: float) -> Json:
         return {"prompt_tokens": len(self.request.tokens), "texts": len(self.request.lengths)}
 
 

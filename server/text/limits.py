@@ -1,6 +1,15 @@
 """What one request, or one key, may ask for. docs/serving.md states the same figures."""
 
+CONNECTIONS = 8192
+HEAD_BYTES = 32 << 10  # a request's URL and headers
+HEADERS = 128
+PIPELINED_REQUESTS = 64  # behind the one that is being answered
+IDLE_SECONDS = 75  # longer than clients and load balancers reuse an idle connection
+REQUEST_SECONDS = 20  # to send a head; and the longest pause in a body
+BODY_BYTES_PER_SECOND = 4096  # the least, on average
+UNREAD_SECONDS = 60  # in which a client takes none of its reply
 BODY_BYTES = 8 << 20
+OPEN_BODY_BYTES = 128 << 20  # of all the open requests of one key
 BODY_NODES = 200_000  # objects, arrays and keys
 BODY_ITEMS = 1_000_000  # in all of its arrays and objects
 CHOICES = 128

@@ -1,8 +1,10 @@
 """Access, fairness, disconnects and the lifecycle, over a scripted engine."""
 
+import asyncio
 import http.client as raw
 import json
 import logging
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,9 +13,10 @@ import httpx
 import pytest
 
 from tailrace.server.api.app import PLAYGROUND
-from tailrace.server.messages import Delta, EngineConfig
-from tailrace.server.service import dispatcher
+from tailrace.server.messages import Delta, EngineConfig, Progress
+from tailrace.server.service import dispatcher, progress, throughput
 from tailrace.server.service.blocking import BlockingService
+from tailrace.server.service.metrics import Metrics
 from tailrace.server.text import limits
 from tailrace.server.text.request import Generation, Options, RequestError
 from tests.api.scripted import BODIES, KEYS, MODEL, ScriptedEngine, eventually, scripted_server
@@ -72,6 +75,47 @@ def test_logs_have_request_ids_but_no_text_or_key(http, caplog):
     assert own.headers["x-request-id"] == "mine-1" and "mine-1 /v1/completions 200" in caplog.text
     told = caplog.text + http.get("/metrics").text
     assert "private" not in told and KEYS[0] not in told
+
+
+@pytest.mark.parametrize(
+    ("ending", "body", "expected"),
+    [
+        ("stop", {}, r"200 .* prompt_tokens=3 cached_tokens=2 output_tokens=2 first_token_seconds=[\d.]+$"),
+        ("error", {"stream": True}, r"200 .* output_tokens=1 .* error='Scripted.'"),
+        ("stop", {"max_tokens": 10**6}, r"400 .* error=.max_tokens: This model's maximum context length"),
+        ("stop", {"structured_outputs": {"regex": "(private"}}, r"400 .* error='structured_outputs: "),
+    ],
+)
+def test_the_log_line_has_tokens_timing_and_the_cause_of_an_error(http, caplog, ending, body, expected):
+    http.engine.say(" red fox", ending, cached=2)
+    with caplog.at_level(logging.INFO, "tailrace"):
+        http.post("/v1/completions", json={"prompt": [40] * 3} | body, headers={"x-request-id": "mine"})
+        [line] = eventually(lambda: [line for line in caplog.messages if line.startswith("mine")])
+    assert re.search(expected, line) and "private" not in line
+
+
+def test_throughput_is_logged_only_while_there_is_work(caplog, monkeypatch):
+    monkeypatch.setattr(throughput, "INTERVAL_SECONDS", 0.01)
+    metrics = Metrics(MODEL)
+
+    async def work_once():
+        task = asyncio.create_task(throughput.log_throughput(metrics))
+        await asyncio.sleep(0)
+        metrics.output_tokens += 5
+        await asyncio.sleep(0.1)
+        task.cancel()
+
+    with caplog.at_level(logging.INFO, "tailrace"):
+        asyncio.run(work_once())
+    [record] = caplog.records
+    assert record.facts["prompt_tokens_per_second"] == 0 < record.facts["output_tokens_per_second"] <= 600
+
+
+def test_a_long_stage_of_loading_keeps_telling_how_far_it_is(caplog, monkeypatch):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0.01)
+    with caplog.at_level(logging.INFO, "tailrace"), progress.progress_log() as on_progress:
+        on_progress(Progress("Loading weights", 0.4))
+        eventually(lambda: caplog.text.count("Loading weights: 40%") > 1)
 
 
 @pytest.mark.parametrize("path", BODIES)

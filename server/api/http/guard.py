@@ -1,22 +1,23 @@
 """What every request passes through first: an id, the key, the size of its body, and a line in the log."""
 
 import hmac
-import logging
 import re
 import secrets
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tailrace.server.api.http.logs import log_request, redacted
 from tailrace.server.api.protocols.errors import error_response
+from tailrace.server.service.quota import Quota
+from tailrace.server.service.runs import Trace, current_trace
 from tailrace.server.text import limits
 from tailrace.server.text.request import RequestError
 
 PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-log = logging.getLogger("tailrace.access")
 
 
 class Guard:
@@ -25,6 +26,7 @@ class Guard:
     def __init__(self, app: ASGIApp, api_keys: Sequence[str], public: Collection[str]):
         self._app, self._public = app, public
         self._keys = [key.encode() for key in api_keys]
+        self._bodies = Quota(limits.OPEN_BODY_BYTES, "bytes of requests")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -34,7 +36,8 @@ class Guard:
         given_id = headers.get("x-request-id", "")
         request_id = given_id if PLAIN_ID.fullmatch(given_id) else f"req_{secrets.token_hex(12)}"
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        status = 500
+        status, failure, trace = 500, None, Trace()
+        current_trace.set(trace)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -45,24 +48,38 @@ class Guard:
             await send(message)
 
         try:
-            scope["tenant"] = 0 if path in self._public else self._tenant(headers)
-            waiting = [{"type": "http.request", "body": await read_body(Request(scope, receive))}]
-
-            async def replay() -> Message:
-                return waiting.pop() if waiting else await receive()
-
-            await self._app(scope, replay, send_with_id)
+            if path in self._public:  # none of these reads a body
+                await self._app(scope, receive, send_with_id)
+            else:
+                scope["tenant"] = self._tenant(headers)
+                await self._pass_with_body(Request(scope, receive), send_with_id)
         except RequestError as error:
+            status, failure = error.status, str(error)
             await error_response(error, path)(scope, receive, send_with_id)
         except ClientDisconnect:
-            status = 499
+            status, failure = 499, "The request did not arrive whole."
+        except Exception as error:
+            failure = type(error).__name__  # uvicorn logs the traceback
+            raise
         finally:
             if path not in self._public:
                 # The route, not the path, which is the client's own text.
                 route = getattr(scope.get("route"), "path", "-")
                 seconds = round(time.monotonic() - started, 3)
-                facts = {"request_id": request_id, "route": route, "status": status, "seconds": seconds}
-                log.info("%s %s %d %.3f s", request_id, route, status, seconds, extra={"facts": facts})
+                facts = trace.run.facts(started) if trace.run else {}
+                if failure := failure or facts.get("error"):
+                    facts["error"] = redacted(failure)
+                log_request(request_id, route, status, seconds, facts)
+            trace.run = None  # the connection may keep this context
+
+    async def _pass_with_body(self, request: Request, send: Send) -> None:
+        with self._bodies.hold(request.scope["tenant"], 0) as hold_more:
+            waiting = [{"type": "http.request", "body": await read_body(request, hold_more)}]
+
+            async def replay() -> Message:
+                return waiting.pop() if waiting else await request.receive()
+
+            await self._app(request.scope, replay, send)
 
     def _tenant(self, headers: Headers) -> int:
         """The number of the request's key."""
@@ -76,12 +93,13 @@ class Guard:
         raise RequestError("The API key is missing or wrong.", status=401, code="invalid_api_key")
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, on_bytes: Callable[[int], object] = lambda count: None) -> bytes:
     too_large = RequestError(f"The body is larger than the limit of {limits.BODY_BYTES} bytes.", status=413)
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large
     body = bytearray()
     async for chunk in request.stream():
+        on_bytes(len(chunk))
         body += chunk
         if len(body) > limits.BODY_BYTES:
             raise too_large

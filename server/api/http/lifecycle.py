@@ -3,20 +3,27 @@
 import asyncio
 import gc
 import logging
+import resource
 import socket
-from collections.abc import Callable
+import time
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from tailrace.server.messages import EngineError, Progress
+from tailrace.server.api.http.connection import Connection
+from tailrace.server.messages import EngineError
+from tailrace.server.service.progress import OnProgress
 from tailrace.server.service.service import Service
+from tailrace.server.service.throughput import log_throughput
+from tailrace.server.text import limits
 
-KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers reuse an idle connection
+SPARE_FILES = 128  # of those that a process may open, for all but connections
+SWEEP_SECONDS = 0.5
 log = logging.getLogger("tailrace")
-Display = AbstractContextManager[Callable[[Progress], object]]
 
 
 class Server(uvicorn.Server):
@@ -24,18 +31,20 @@ class Server(uvicorn.Server):
         self,
         app: ASGIApp,
         service: Service,
-        display: Display,
+        display: AbstractContextManager[OnProgress],
         drain_seconds: int,
         certificate: Path | None = None,
         private_key: Path | None = None,
     ):
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        protocol: Any = partial(Connection, {}, min(limits.CONNECTIONS, files - SPARE_FILES))
         config = uvicorn.Config(
             app,
+            http=protocol,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             # Open requests get their error at the deadline. A client that does not read it is then cut off.
             timeout_graceful_shutdown=drain_seconds + 1,
             ssl_certfile=certificate,
@@ -61,7 +70,15 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._loading = asyncio.create_task(self._load())
+        chores = (self._load(), self._enforce_deadlines(), log_throughput(self._service.metrics))
+        self._chores = list(map(asyncio.create_task, chores))
+
+    async def _enforce_deadlines(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                cast(Connection, connection).enforce_deadline(now)
 
     async def _load(self) -> None:
         try:

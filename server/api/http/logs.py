@@ -2,7 +2,12 @@
 
 import json
 import logging
+import re
 from datetime import UTC, datetime
+from typing import Any
+
+QUOTED = re.compile(r"""(?<!\w)['"`].*['"`]|(?<!\w)['"`].*""", re.DOTALL)
+access_log = logging.getLogger("tailrace.access")
 
 
 class JsonFormatter(logging.Formatter):
@@ -20,3 +25,14 @@ def configure_logs(as_json: bool) -> None:
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("tailrace").setLevel(logging.INFO)
+
+
+def redacted(message: str) -> str:
+    """An error without what it may quote of the request: text in quotes, and a library's own explanation."""
+    return ": ".join(QUOTED.sub("...", message).partition("\n")[0].split(": ")[:2])[:300]
+
+
+def log_request(request_id: str, route: str, status: int, seconds: float, details: dict[str, Any]) -> None:
+    facts = {"request_id": request_id, "route": route, "status": status, "seconds": seconds} | details
+    pairs = "".join(f" {name}={value!a}" for name, value in details.items())
+    access_log.info("%s %s %d %.3f s%s", request_id, route, status, seconds, pairs, extra={"facts": facts})
