@@ -23,7 +23,7 @@ from tailrace.kernels.cpu.softmax import (
     start_softmax,
     weigh,
 )
-from tailrace.kernels.cpu.tile import TILE_ROWS, run_tile
+from tailrace.kernels.cpu.tile import TILE_ROWS, prefetch, run_tile
 from tailrace.kernels.cpu.vector import LANES, SHORTS, load, load_some, store
 from tailrace.kernels.interface import PAGE_SIZE
 
@@ -142,6 +142,15 @@ def attend(
             for index in range(0, count if operand == BFLOAT16 else 0, 2):
                 pair_up(panel + index * slot_bytes)
 
+    def fetch_ahead(row: int, head: int) -> None:
+        """A head's parts of successive rows lie too far apart for the processor to foresee."""
+        offset = row * queries_stride + kv_head * size
+        for i in range(0, size, LANES):
+            prefetch(queries + row * queries_stride + head * size + i)
+            prefetch(out + row * out_stride + head * size + i)
+            prefetch(keys + offset + i)
+            prefetch(values + offset + i)
+
     def attend_tile(row: int, count: int, head: int, length: int, base: int, free: Address) -> None:
         """The pages start at position `base`, and end at `free`."""
         position = positions[row]
@@ -166,6 +175,7 @@ def attend(
             raise_peak(line, seen, exponent, state, SUMS)
         for index in range(count):
             line, state = scores + index * stride, states + index * state_size
+            fetch_ahead(row + index + min(length, 2 * PAGE_SIZE), head)
             weigh(line, seen, exponent, state, operand, weights + index * slot_bytes, slots_stride)
         for segment in range(segments):
             now, sums = (page + panel_bytes + segment * segment_bytes, 2 * panel_bytes, none), states + SUMS
