@@ -172,9 +172,7 @@ def attend(
             token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
         for index in range(count):
             line, slot = scores + index * BLOCK, weights + index * slot_bytes
-            if not weigh(line, seen, exponent, state + index * state_size, operand, slot, weights_stride):
-                raise_peak(line, seen, exponent, state + index * state_size, state_size)
-                weigh(line, seen, exponent, state + index * state_size, operand, slot, weights_stride)
+            weigh(line, seen, exponent, state + index * state_size, state_size, operand, slot, weights_stride)
         for segment in range(segments):
             index, sums = segments + segment, state + SUMS + segment * PANEL
             now = (base + index * segment_size, stride, own)

@@ -79,7 +79,7 @@ def raise_peak(scores: Floats, count: int, scale: float, state: Floats, state_si
 
 
 @inlined
-def weigh(
+def try_weighing(
     scores: Floats, count: int, scale: float, state: Floats, operand: int, slot: Address, stride: int
 ) -> bool:
     """Fails, and leaves the state as it was, if a score is too far above the peak."""
@@ -95,6 +95,22 @@ def weigh(
         return False
     store(state + MASS, mass)
     return True
+
+
+@inlined
+def weigh(
+    scores: Floats,
+    count: int,
+    scale: float,
+    state: Floats,
+    size: int,
+    operand: int,
+    slot: Address,
+    stride: int,
+) -> None:
+    if not try_weighing(scores, count, scale, state, operand, slot, stride):
+        raise_peak(scores, count, scale, state, size)
+        try_weighing(scores, count, scale, state, operand, slot, stride)
 
 
 @inlined

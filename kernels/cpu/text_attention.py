@@ -15,16 +15,16 @@ from tailrace.kernels.cpu.formats import BFLOAT16, DEPTH, PANEL, store_slot
 from tailrace.kernels.cpu.functions import LOG2_E
 from tailrace.kernels.cpu.native import I32, I64, Address, Floats, Ints, Native, floats_at, ints_at, primitive
 from tailrace.kernels.cpu.softmax import (
+    PEAK,
     SUMS,
     cap_and_bias,
     finish_softmax,
     mask,
-    raise_peak,
     start_softmax,
     weigh,
 )
 from tailrace.kernels.cpu.tile import TILE_ROWS, prefetch, run_tile
-from tailrace.kernels.cpu.vector import LANES, SHORTS, load, load_some, store
+from tailrace.kernels.cpu.vector import LANES, SHORTS, load, store
 from tailrace.kernels.interface import PAGE_SIZE
 
 PIECE = 256  # rows
@@ -112,21 +112,25 @@ def attend(
     staged = slots + segments * slots_stride  # a page of keys: [segments, PAGE_SIZE] slots
     pages = staged + panel_bytes  # [pages, keys and values] panels
 
-    def put_head(
-        x: Floats, row: int, norm: Floats, own_eps: float, turned: int, slot: Address, step: int
-    ) -> None:
-        if norm or turned:
-            shape_head(x, shaped, size, padded, norm, own_eps, rotary + rotary_rows[row] * 2 * turned, turned)
-            x = shaped
-        for i in range(0, padded, DEPTH):
-            store_slot(operand, slot, load_some(x + i, size - i), load_some(x + i + LANES, size - i - LANES))
-            slot += step
+    def put_heads(x: Floats, rows: range, norm: int, turned: int, target: Address, step: int) -> None:
+        """Makes slots of one head of these rows, `step` bytes from segment to segment."""
+        weight = (query_norm, key_norm, value_norm)[norm]
+        shapes = size < padded or turned > 0 or bool(weight)
+        for row in rows:
+            head, slot = x + row * queries_stride, target
+            if shapes:
+                turn = rotary + rotary_rows[row] * 2 * turned
+                shape_head(head, shaped, size, padded, weight, eps[norm], turn, turned)
+                head = shaped
+            store_slot(operand, slot, load(head), load(head + LANES))
+            for _ in range(1, segments):
+                head, slot = head + DEPTH, slot + step
+                store_slot(operand, slot, load(head), load(head + LANES))
+            target += slot_bytes
 
     def fill_page(page: Address, row: int, count: int) -> None:
-        for index in range(count):
-            offset, slot = (row + index) * queries_stride + kv_head * size, index * slot_bytes
-            put_head(keys + offset, row + index, key_norm, eps[1], half, staged + slot, segment_bytes)
-            put_head(values + offset, 0, value_norm, eps[2], 0, page + panel_bytes + slot, segment_bytes)
+        put_heads(keys + kv_head * size, range(row, row + count), 1, half, staged, segment_bytes)
+        put_heads(values + kv_head * size, range(row, row + count), 2, 0, page + panel_bytes, segment_bytes)
         words = slot_bytes // 4
         for start in range(0, panel_bytes, segment_bytes):
             source, target, panel = (
@@ -142,14 +146,14 @@ def attend(
             for index in range(0, count if operand == BFLOAT16 else 0, 2):
                 pair_up(panel + index * slot_bytes)
 
-    def fetch_ahead(row: int, head: int) -> None:
+    def fetch_ahead(row: int, count: int, head: int) -> None:
         """A head's parts of successive rows lie too far apart for the processor to foresee."""
-        offset = row * queries_stride + kv_head * size
         for i in range(0, size, LANES):
-            prefetch(queries + row * queries_stride + head * size + i)
-            prefetch(out + row * out_stride + head * size + i)
-            prefetch(keys + offset + i)
-            prefetch(values + offset + i)
+            for each in range(row, row + count):
+                prefetch(out + (each * out_stride + head * size + i))
+                prefetch(queries + (each * queries_stride + head * size + i))
+                prefetch(keys + (each * queries_stride + kv_head * size + i))
+                prefetch(values + (each * queries_stride + kv_head * size + i))
 
     def attend_tile(row: int, count: int, head: int, length: int, base: int, free: Address) -> None:
         """The pages start at position `base`, and end at `free`."""
@@ -159,24 +163,26 @@ def attend(
         seen, page = used * PAGE_SIZE, pages + (start - base) // PAGE_SIZE * 2 * panel_bytes
         stride = seen + LANES  # which keeps the rows out of each other's cache sets
         scores, weights = floats_at(free), free + 4 * TILE_ROWS * stride
-        for index in range(count):
-            query = queries + (row + index) * queries_stride + head * size
-            put_head(query, row + index, query_norm, eps[0], half, slots + index * slot_bytes, slots_stride)
+        put_heads(queries + head * size, range(row, row + count), 0, half, slots, slots_stride)
         for index in range(used):
             now = (page + index * 2 * panel_bytes, segment_bytes, none)
             run_tile(
                 tile, count, segments, slots, slots_stride, now, now, 0, scores + index * PANEL, stride, 0
             )
+        for index in range(count if cap or bool(biases) else 0):
+            cap_and_bias(
+                scores + index * stride, seen, scale, cap, biases, reach, head, start - position - index
+            )
         for index in range(count):
             line, state, own = scores + index * stride, states + index * state_size, position + index
-            cap_and_bias(line, seen, scale, cap, biases, reach, head, start - own)
-            mask(line, seen, max(own - window + 1 - start, 0), min(own + ahead + 1, length) - start)
+            mask(line, seen, own - window + 1 - start, min(own + ahead + 1, length) - start)
             start_softmax(state, SUMS, sinks, head)
-            raise_peak(line, seen, exponent, state, SUMS)
+            if not sinks:  # any visible score will do as a peak, unless another is far above it
+                store(state + PEAK, line[own - start] * exponent)
         for index in range(count):
             line, state = scores + index * stride, states + index * state_size
-            fetch_ahead(row + index + min(length, 2 * PAGE_SIZE), head)
-            weigh(line, seen, exponent, state, operand, weights + index * slot_bytes, slots_stride)
+            weigh(line, seen, exponent, state, SUMS, operand, weights + index * slot_bytes, slots_stride)
+        fetch_ahead(row + min(length, 2 * PAGE_SIZE), count, head)
         for segment in range(segments):
             now, sums = (page + panel_bytes + segment * segment_bytes, 2 * panel_bytes, none), states + SUMS
             run_tile(
