@@ -1,7 +1,7 @@
-// The next token's probabilities as bars, reshaped in the browser by the sampling controls.
+// The next token's probabilities as the model gives them, and what the sampling controls make of them.
 
 import { byId, element } from "./dom.js";
-import { controls, sampling } from "./generate.js";
+import { controls, sampling } from "./sampling.js";
 
 const list = byId("candidates");
 const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -20,7 +20,6 @@ function shares({ temperature, top_k: topK, top_p: topP }) {
 function reshape() {
   shares(sampling()).forEach((share, rank) => {
     const row = list.children[rank];
-    row.style.setProperty("--share", share);
     row.classList.toggle("excluded", share === 0);
     row.lastChild.textContent = percent(share);
   });
@@ -33,8 +32,10 @@ export function showCandidates(top, onChoose) {
   const rows = ranked.map(([token, logprob]) => {
     const row = element("button", "candidate");
     const visible = token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥");
-    row.append(element("span", "token", visible), element("span", "bar"), element("span", "share"));
-    row.title = `The model's own probability is ${percent(Math.exp(logprob))}`;
+    const probability = element("span", "probability", percent(Math.exp(logprob)));
+    row.append(element("span", "token", visible), element("span", "bar"), probability, element("span", "share"));
+    row.style.setProperty("--probability", Math.exp(logprob));
+    row.title = visible;
     row.disabled = token.startsWith("bytes:"); // part of a character cannot be typed
     row.addEventListener("click", () => onChoose(token));
     return row;
@@ -43,7 +44,7 @@ export function showCandidates(top, onChoose) {
   list.inert = false;
   const held = percent(sum(logprobs.map(Math.exp)));
   byId("coverage").textContent = rows.length
-    ? `Shares among the ${rows.length} likeliest tokens, which hold ${held} of the model's probability.`
+    ? `These ${rows.length} tokens hold ${held} of the model's probability. “After sliders” is a share among them alone.`
     : "";
   reshape();
 }

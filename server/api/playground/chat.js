@@ -1,40 +1,74 @@
-import { byId, element, reporting } from "./dom.js";
+// A conversation. Its transcript is also the history that the model is sent.
+
+import { CUT_SHORT } from "./client.js";
+import { byId, following, reporting } from "./dom.js";
 import { busy, generate } from "./generate.js";
+import { keep, keepFields } from "./storage.js";
 
 const transcript = byId("transcript");
 const input = byId("message");
-let history = [];
+const PARTS = ["question", "reasoning", "content", "note"];
+
+const part = (exchange, name) => exchange.querySelector(`.${name}`);
+
+function addExchange(texts) {
+  const exchange = byId("exchange").content.firstElementChild.cloneNode(true);
+  for (const name of PARTS) part(exchange, name).textContent = texts[name] ?? "";
+  return transcript.appendChild(exchange);
+}
+
+function exchanges() {
+  return [...transcript.children].map((exchange) => {
+    return Object.fromEntries(PARTS.map((name) => [name, part(exchange, name).textContent]));
+  });
+}
 
 async function send() {
-  const question = { role: "user", content: input.value };
+  const question = input.value;
   const system = byId("system").value ? [{ role: "system", content: byId("system").value }] : [];
-  const asked = element("div", "turn user", question.content);
-  const answered = element("div", "turn assistant");
-  const [reasoning, content] = [element("div", "reasoning"), element("span", "content")];
-  answered.append(reasoning, content);
-  transcript.append(asked, answered);
-  answered.scrollIntoView();
+  const history = exchanges().flatMap(({ question, content }) => [
+    { role: "user", content: question },
+    { role: "assistant", content },
+  ]);
+  const messages = [...system, ...history, { role: "user", content: question }];
+  // The note is hidden while the reply streams, so only a reload shows this one.
+  const exchange = addExchange({ question, note: CUT_SHORT });
+  exchange.ariaBusy = true;
   input.value = "";
+  transcript.scrollTop = transcript.scrollHeight;
+  scrollTo(0, 0); // on a phone, the page may be down at the settings
   try {
-    await generate("chat/completions", { messages: [...system, ...history, question] }, ({ delta }) => {
-      const following = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 60;
-      reasoning.textContent += delta.reasoning_content ?? "";
-      content.textContent += delta.content ?? "";
-      if (following) transcript.scrollTop = transcript.scrollHeight;
+    const note = await generate("chat/completions", { messages }, ({ delta }) => {
+      following(transcript, () => {
+        if (delta.reasoning_content) part(exchange, "reasoning").append(delta.reasoning_content);
+        if (delta.content) part(exchange, "content").append(delta.content);
+      });
+    });
+    following(transcript, () => {
+      part(exchange, "note").textContent = note;
+      exchange.ariaBusy = false;
     });
   } catch (error) {
-    // The turn did not happen, and the user can send it again.
-    asked.remove();
-    answered.remove();
-    input.value ||= question.content;
+    // Nothing was answered, and the user can send it again.
+    exchange.remove();
+    input.value = input.value ? `${question}\n${input.value}` : question;
     throw error;
   }
-  history.push(question, { role: "assistant", content: content.textContent });
 }
+
+keepFields(input, byId("system"));
+keep("chat", exchanges)?.forEach(addExchange);
+
+// The transcript opens at its end, and what is last in view stays so when a keyboard or a long message takes room.
+let height = 0;
+new ResizeObserver(() => {
+  transcript.scrollTop += height ? Math.max(height - transcript.clientHeight, 0) : transcript.scrollHeight;
+  height = transcript.clientHeight;
+}).observe(transcript);
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!busy()) reporting(send)();
+  if (!busy() && input.value.trim()) reporting(byId("chat-error"), send);
 });
 
 input.addEventListener("keydown", (event) => {
@@ -45,6 +79,6 @@ input.addEventListener("keydown", (event) => {
 });
 
 byId("new-chat").addEventListener("click", () => {
-  history = [];
   transcript.replaceChildren();
+  byId("chat-error").textContent = "";
 });

@@ -1,33 +1,33 @@
-// One generation at a time: its controls, its stop buttons and its speed.
+// One generation at a time: how it is stopped, how it ended, and its speed.
 
-import { events, post } from "./client.js";
-import { byId } from "./dom.js";
+import { stream } from "./client.js";
+import { byId, focusField } from "./dom.js";
+import { sampling } from "./sampling.js";
 
-export const controls = byId("sampling");
+const USAGE = { stream_options: { include_usage: true, continuous_usage_stats: true } };
 let running = null;
 
 export const busy = () => running !== null;
 
-export function sampling() {
-  const filled = [...new FormData(controls)].filter(([, value]) => value !== "");
-  return Object.fromEntries(filled.map(([name, value]) => [name, Number(value)]));
-}
-
-/** Streams a reply into `onChoice`, until it ends or the user stops it. */
+/** Streams a reply into `onChoice`, and returns a note if it is unfinished. Throws if none of it came. */
 export async function generate(route, fields, onChoice) {
   running = new AbortController();
   document.body.classList.add("busy");
-  const options = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
   const meter = speedMeter();
+  let last;
   try {
-    for await (const event of events(await post(route, { ...sampling(), ...options, ...fields }, running.signal))) {
-      event.choices.forEach(onChoice);
+    for await (const event of stream(route, { ...sampling(), ...USAGE, ...fields }, running.signal)) {
+      for (last of event.choices) onChoice(last);
       if (event.usage) meter(event.usage);
     }
+    return last?.finish_reason === "length" ? "Cut off at Max tokens." : "";
   } catch (error) {
-    if (!running.signal.aborted) throw error;
+    if (running.signal.aborted) return "Stopped.";
+    if (last) return error.message;
+    throw error;
   } finally {
     running = null;
+    if (document.activeElement.matches(".stop")) focusField();
     document.body.classList.remove("busy");
   }
 }
@@ -39,20 +39,14 @@ function speedMeter() {
     const now = performance.now();
     first ??= { time: now, tokens };
     const rate = (1000 * (tokens - first.tokens)) / (now - first.time);
-    byId("rate").textContent = Number.isFinite(rate) ? rate.toFixed(1) : "–";
+    byId("rate").textContent = rate > 0 && Number.isFinite(rate) ? rate.toFixed(1) : "–";
     byId("first-token").textContent = `${Math.round(first.time - sent)} ms`;
     byId("generated").textContent = `${tokens} tokens`;
     byId("prompt-size").textContent = details?.cached_tokens ? `${prompt}, ${details.cached_tokens} cached` : `${prompt} tokens`;
   };
 }
 
-export function showControls() {
-  for (const slider of controls.querySelectorAll("[type=range]")) {
-    slider.previousElementSibling.value = slider.value === slider.dataset.off ? "off" : slider.value;
-    slider.style.setProperty("--filled", (slider.value - slider.min) / (slider.max - slider.min));
-  }
-}
-
-controls.addEventListener("input", showControls);
-controls.addEventListener("submit", (event) => event.preventDefault());
 for (const button of document.querySelectorAll(".stop")) button.addEventListener("click", () => running.abort());
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !event.isComposing) running?.abort();
+});

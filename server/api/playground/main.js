@@ -1,14 +1,19 @@
+// The frame: its tabs, clicks in its panels, and the state of the server.
+
 import "./chat.js";
-import { model } from "./client.js";
+import { checkServer, model } from "./client.js";
 import { refresh } from "./complete.js";
-import { byId, reporting } from "./dom.js";
-import { controls, showControls } from "./generate.js";
+import { byId, focusField } from "./dom.js";
+import { fitContext } from "./sampling.js";
+
+const CHECK_INTERVAL = 2000; // ms
 
 const tabs = [...document.querySelectorAll("[role=tab]")];
 const panelOf = (tab) => byId(tab.getAttribute("aria-controls"));
 
 function showTab() {
-  const chosen = tabs.find((tab) => `#${panelOf(tab).id}` === location.hash) ?? tabs[0];
+  const wanted = location.hash || (model?.chats === false ? "#complete" : "#chat");
+  const chosen = tabs.find((tab) => `#${panelOf(tab).id}` === wanted) ?? tabs[0];
   for (const tab of tabs) {
     tab.ariaSelected = tab === chosen;
     panelOf(tab).hidden = tab !== chosen;
@@ -16,16 +21,38 @@ function showTab() {
   if (!byId("complete").hidden) refresh();
 }
 
+function showModel() {
+  byId("model").textContent = byId("model").title = model.id;
+  byId("chat-error").textContent = "";
+  fitContext(model.max_model_len);
+  showTab();
+}
+
+async function watchServer() {
+  const known = model;
+  try {
+    await checkServer();
+    byId("connection").textContent = "";
+    if (model && model !== known) showModel();
+  } catch (error) {
+    byId("connection").textContent = `${error.message} Trying again…`;
+  }
+  byId("model").classList.toggle("connected", model !== null);
+  setTimeout(watchServer, CHECK_INTERVAL);
+}
+
+/** A button in a panel gives way to another when clicked. That one must get neither a second click nor the focus. */
+function onPanelClick(event) {
+  if (!event.target.matches("main button, main button *, #next")) return; // an expired candidate passes clicks to #next
+  focusField();
+  if (event.detail > 1) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}
+
 for (const tab of tabs) tab.addEventListener("click", () => (location.hash = panelOf(tab).id));
 addEventListener("hashchange", showTab);
+addEventListener("click", onPanelClick, { capture: true });
 showTab();
-showControls();
-
-reporting(async () => {
-  const { id, max_model_len: context } = await model;
-  byId("model").textContent = id;
-  byId("model").classList.add("connected");
-  const slider = controls.elements.max_tokens;
-  slider.max = Math.min(slider.max, context / 2); // leaves room for a prompt
-  showControls();
-})();
+watchServer();
