@@ -1,4 +1,4 @@
-"""The operations a decoder needs. Each back end implements `Kernels`; the reference defines the results."""
+"""The operations a model needs. Each back end implements `Kernels`; the reference defines the results."""
 
 from tailrace.kernels.interface.kernels import Kernels, Replay
 from tailrace.kernels.interface.operands import (
@@ -7,10 +7,12 @@ from tailrace.kernels.interface.operands import (
     Activation,
     Attention,
     Batch,
+    CacheKind,
     DeltaNet,
     Experts,
     Linear,
     Norm,
+    Pooling,
     SamplingBatch,
     Scores,
 )
@@ -24,6 +26,7 @@ __all__ = [
     "Attention",
     "Band",
     "Batch",
+    "CacheKind",
     "Deferred",
     "DeltaNet",
     "Experts",
@@ -33,6 +36,7 @@ __all__ = [
     "Mxfp4",
     "Norm",
     "Packed",
+    "Pooling",
     "Quantization",
     "Replay",
     "SamplingBatch",

@@ -19,6 +19,7 @@ from tailrace.kernels.interface import (
     Matrix,
     Norm,
     Packed,
+    Pooling,
     Quantization,
     SamplingBatch,
     Scores,
@@ -78,13 +79,18 @@ class ReferenceKernels(Kernels):
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
+    def pool(self, x: Tensor, pooling: Pooling, starts: Tensor, ends: Tensor) -> Tensor:
+        return mixers.pool(x, pooling, starts, ends)
+
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
         return project(x, linear)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return normalize(x, norm)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1.0, float32: bool = False
+    ) -> Tensor:
         if update is not None:
             residual.add_(update, alpha=scale)
         return normalize(residual, norm)
@@ -95,8 +101,11 @@ class ReferenceKernels(Kernels):
     def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         return x * activate(gate.float(), activation)
 
-    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, attention: Attention, cache: Tensor | None, batch: Batch) -> Tensor:
         return mixers.attend(qkv, attention, cache, batch)
+
+    def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
+        mixers.store(kv, attention, cache, batch)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         chosen = router_logits.argsort(dim=1, descending=True, stable=True)[:, : experts.top_k]
