@@ -177,6 +177,15 @@ def test_continue_and_a_candidate_keep_the_focus_and_are_undone_one_at_a_time(pa
     expect(editor(page)).to_have_value("Hello! red\n\n fox")
 
 
+def test_a_candidate_is_chosen_once_and_brought_into_view(page):
+    write(page, "Hello\n" * 50)
+    page.locator("#surprise span").first.scroll_into_view_if_needed()
+    page.locator(".candidate").first.dblclick()
+    expect(page.locator("#surprise span", has_text="red")).to_be_in_viewport()
+    expect(editor(page)).to_have_value("Hello\n" * 50 + " red")
+    expect(editor(page)).to_be_focused()
+
+
 def test_a_continuation_that_ends_behind_the_chat_goes_to_the_text(page, http):
     write(page, "Hello")
     http.engine.say(" fox", ending=None)

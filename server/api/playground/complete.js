@@ -53,7 +53,7 @@ async function examine(prompt, signal) {
     const { logprobs } = await complete({ prompt, logprobs: CANDIDATES, max_tokens: 1, temperature: 0 }, signal);
     top = logprobs.top_logprobs[0];
   } finally {
-    if (!signal.aborted) showCandidates(top, append);
+    if (!signal.aborted) showCandidates(top, choose);
   }
 }
 
@@ -85,6 +85,11 @@ function append(text) {
   else editor.value += text;
   if (focused.matches("input")) focused.focus(); // the user is at the settings
   refresh();
+}
+
+function choose(token) {
+  append(token);
+  sheet.scrollTop = sheet.scrollHeight;
 }
 
 async function continueText() {
