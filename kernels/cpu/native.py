@@ -1,21 +1,21 @@
 """Turns annotated Python functions into machine code, cached on disk."""
 
-import hashlib
 import inspect
 import operator
-import os
 from collections.abc import Callable
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
 from typing import Annotated, Any, TypeAlias
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
+
+from tailrace.kernels.cpu.code_cache import CodeCache
 
 # Annotations carry the Numba type. A null pointer stands for an absent operand.
 Floats: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
@@ -108,15 +108,6 @@ def shorts_at(builder: Any, address: Address) -> Shorts:
     return builder.inttoptr(address, I16.as_pointer())
 
 
-@cache
-def cache_folder() -> str:
-    """Numba notices edits only to a function's own file, so the folder is named after all the sources."""
-    package = Path(__file__).parent
-    sources = [*sorted(package.glob("*.py")), *sorted(package.with_name("interface").glob("*.py"))]
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
-    return os.path.join(os.environ.get("NUMBA_CACHE_DIR", os.path.expanduser("~/.cache/tailrace")), digest)
-
-
 class Native:
     """A function with the C calling convention, compiled or read from disk on first use."""
 
@@ -127,11 +118,11 @@ class Native:
 
     @cached_property
     def compiled(self) -> Any:
-        before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, cache_folder()
-        try:
-            return numba.cfunc(self.signature, cache=True, **OPTIONS)(self.function)
-        finally:
-            numba.config.CACHE_DIR = before
+        signature = self.signature.args, self.signature.return_type
+        compiled = CFunc(self.function, signature, locals={}, options=OPTIONS)
+        compiled._cache = CodeCache(self.function)
+        compiled.compile()
+        return compiled
 
     @property
     def address(self) -> int:
