@@ -47,6 +47,14 @@ class Sampling:
     seed: int = 0  # the front end draws one for unseeded requests
 
 
+class ReasoningBudget(NamedTuple):
+    """Once a thought is `tokens` long, the engine closes it."""
+
+    tokens: int
+    start: tuple[int, ...]  # opens the thought; empty if the prompt has opened it
+    end: tuple[int, ...]  # closes it; not empty
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate, already validated. A request with `n` choices is `n` of these."""
@@ -62,6 +70,8 @@ class Request:
     logprobs: int | None = None  # how many alternatives to report beside each token's own
     score_prompt: bool = False  # report `logprobs` for the prompt too
     grammar: str | None = None  # an llguidance grammar that is known to compile
+    grammar_memory: int = 0  # the bytes that compiling it takes
+    reasoning_budget: ReasoningBudget | None = None
     prediction: tuple[int, ...] = ()  # likely output, used for drafts
     cache_salt: bytes = b""  # only requests with equal salts share cached pages
     tenant: int = 0  # tenants share the engine fairly

@@ -1,6 +1,7 @@
 """A request's progress, and its part in one step."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -16,7 +17,6 @@ class Sequence:
 
     def __init__(self, request: Request):
         self.request = request
-        self.tokens = list(request.prompt)
         self.pending = 0  # tokens that steps in flight are sampling
         self.computed = 0  # positions that are cached once the steps in flight end
         self.limit = 0  # no position from here up is computed
@@ -33,6 +33,11 @@ class Sequence:
         self.published = 0  # attention pages before this index were offered to the prefix cache
         self.kept_from: list[int] = []  # per group: pages before this index were given back
         self.fork = 0  # the position at which the sequence leaves what others have computed
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """Copied on first use, so that queued choices share their prompt."""
+        return list(self.request.prompt)
 
     @property
     def gap(self) -> int:
