@@ -1,17 +1,15 @@
 """The step loop: schedule, draft, launch, and take in the results."""
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from time import perf_counter
-from typing import NamedTuple
 
 from tailrace.server.engine.processes.child import Assignment
 from tailrace.server.engine.processes.ranks import Ranks
 from tailrace.server.engine.request_state import RequestState
-from tailrace.server.engine.runner import Flight, Runner, ScoreReader
-from tailrace.server.engine.sampling.grammar import Grammar, GrammarCompiler
-from tailrace.server.engine.speculation.controller import Source
+from tailrace.server.engine.runner import Runner, ScoreReader, Step
+from tailrace.server.engine.sampling.compiler import GrammarCompiler
+from tailrace.server.engine.sampling.grammar import WAIT_SECONDS, Verdict, wait_for_masks
 from tailrace.server.engine.speculation.drafter import Drafter
 from tailrace.server.engine.startup.startup import Startup
 from tailrace.server.messages import (
@@ -25,16 +23,6 @@ from tailrace.server.messages import (
     Update,
 )
 from tailrace.server.scheduler.scheduler import Scheduler
-
-GRAMMAR_WAIT_SECONDS = 0.01  # how long new requests may wait while there are only grammars to wait for
-
-
-class Step(NamedTuple):
-    flight: Flight
-    started: float
-    work: float  # without drafts
-    decodes: bool  # every chunk is the next token of a reply
-    source: Source | None
 
 
 class Engine:
@@ -59,8 +47,8 @@ class Engine:
         self.drafter = Drafter(startup, self.scheduler, self.runner)
         self.grammars = GrammarCompiler(config.tokenizer or config.model, self.ready.vocab_size)
         self.states: dict[int, RequestState] = {}
-        self.compiling: dict[RequestState, Future[Grammar]] = {}
-        self.steps: deque[Step] = deque()  # in flight
+        self.unchecked: dict[RequestState, tuple[Delta, Future[Verdict]]] = {}  # with their grammars
+        self.steps: list[Step] = []  # in flight
         self.deltas: list[Delta] = []
         self.last_finish = 0.0
         self.drafted = self.accepted = 0
@@ -74,7 +62,7 @@ class Engine:
         if request.grammar is None:
             self.scheduler.add(state)
         else:
-            self.compiling[state] = self.grammars.submit(request, request.grammar)
+            self.grammars.add(state, request.grammar)
 
     def abort(self, ids: Iterable[int]) -> None:
         for request_id in ids:
@@ -83,12 +71,15 @@ class Engine:
 
     def step(self) -> Update:
         self.drafter.adopt_copy()
-        if self.compiling:
-            self._start_compiled()
-        step = self._launch()
-        kept = 1 if step and self.pipelined and self._may_run_ahead(step) else 0
-        while len(self.steps) > kept:
-            self._finish(self.steps.popleft())
+        self._start_compiled()
+        self._report_checked()
+        if step := self._plan():
+            self._run(step)
+        elif self.steps:
+            self._finish(self.steps.pop())
+        elif not self.deltas:
+            jobs = [job for _, job in self.unchecked.values()]
+            wait(jobs + self.grammars.jobs, WAIT_SECONDS, FIRST_COMPLETED)
         deltas, self.deltas = self.deltas, []
         running, usage, totals = (
             len(self.scheduler.running),
@@ -99,40 +90,50 @@ class Engine:
         return Update(deltas, stats)
 
     def _start_compiled(self) -> None:
-        if len(self.compiling) == len(self.states):
-            wait(self.compiling.values(), GRAMMAR_WAIT_SECONDS, FIRST_COMPLETED)
-        for state, future in [entry for entry in self.compiling.items() if entry[1].done()]:
-            del self.compiling[state]
-            if error := future.exception():
-                self.deltas.append(Delta(state.request.id, (), "error", error=f"The grammar failed: {error}"))
-                self._close(state)
+        for state, error in self.grammars.take_compiled():
+            if error:
+                self._report(state, grammar_failure(state.delta([], None), error))
             else:
-                state.grammar = future.result()
                 self.scheduler.add(state)
 
-    def _launch(self) -> Step | None:
+    def _plan(self) -> Step | None:
         started = perf_counter()
-        if not (chunks := self.scheduler.schedule()):
+        paused = {state for state in self.scheduler.running if state.pending and state.was_late}
+        if not (chunks := self.scheduler.schedule(paused | self.unchecked.keys())):
             return None
-        work = self.costs.work(chunks)
-        decodes = all(chunk.decodes for chunk in chunks)
-        source = self.drafter.draft(chunks, work) if decodes and not self.steps else None
-        self.steps.append(Step(self.runner.launch(chunks), started, work, decodes, source))
-        return self.steps[-1]
+        step = Step(chunks, started, self.costs.work(chunks))
+        if not self.steps and step.decodes:
+            step.source = self.drafter.draft(chunks, step.work)
+        return step
 
-    def _may_run_ahead(self, step: Step) -> bool:
-        """Whether the next step can be launched before the host has seen this one's tokens."""
-        if step.source or any(state.reads_output for state in self.scheduler.running):
-            return False
-        return not (step.decodes and self.drafter.plan(list(self.scheduler.running), step.work))
+    def _run(self, step: Step) -> None:
+        """While the device works on this step, the host takes in the last, whose tokens sampling needs."""
+        logits = self.runner.launch(step)
+        runs_ahead = self.pipelined and not self._may_draft(step)
+        if self.steps:
+            self._finish(self.steps.pop())
+        self.runner.sample(step, logits)
+        for chunk in step.chunks:
+            if (grammar := chunk.sequence.grammar) and grammar.missed:
+                grammar.note_late()
+                self.scheduler.retract(chunk)
+        if runs_ahead:
+            self.steps.append(step)
+        else:
+            self._finish(step)
+
+    def _may_draft(self, step: Step) -> bool:
+        """Drafts follow tokens that the host has seen, so the next step cannot be launched early."""
+        return bool(
+            step.source or (step.decodes and self.drafter.plan(list(self.scheduler.running), step.work))
+        )
 
     def _finish(self, step: Step) -> None:
-        flight = step.flight
-        flight.wait()
-        for state, scores in flight.prompt_scores:
+        step.wait()
+        for state, scores in step.prompt_scores:
             rows = range(len(scores.chosen))
             state.prompt_logprobs += ScoreReader(scores).read(rows, state.request.logprobs or 0)
-        outcomes = self._take_tokens(flight)
+        outcomes = self._take_tokens(step)
 
         now = perf_counter()
         seconds, self.last_finish = now - max(step.started, self.last_finish), now
@@ -143,36 +144,76 @@ class Engine:
         else:
             self.drafter.controller.observe_plain(step.work, seconds)
             self.costs.observe(step.work, seconds)
+        self._await_grammars()
 
-    def _take_tokens(self, flight: Flight) -> list[tuple[int, int]]:
+    def _take_tokens(self, step: Step) -> list[tuple[int, int]]:
         """Returns how many drafts each reply had, and how many of them were accepted."""
-        sampled = [] if flight.tokens is None else flight.tokens.tolist()
-        scores = flight.scores and ScoreReader(flight.scores)
+        sampled = [] if step.tokens is None else step.tokens.tolist()
+        scores = step.scores and ScoreReader(step.scores)
         outcomes, end = [], 0
-        for chunk in flight.chunks:
+        for chunk in step.chunks:
             state, request = chunk.sequence, chunk.sequence.request
             start, end = end, end + chunk.samples + len(chunk.drafts)
-            if state.closed:
+            if state.closed or chunk.retracted:
+                outcomes += [(len(chunk.drafts), 0)] * chunk.samples
                 continue
             if chunk.samples:
                 tokens, finish = state.accept(sampled[start:end], chunk.drafts)
                 logprobs: tuple[Logprobs, ...] = ()
                 if scores and request.logprobs is not None:
                     logprobs = scores.read(range(start, start + len(tokens)), request.logprobs)
-                self.deltas.append(state.delta(tokens, finish, logprobs))
-                if tokens:
-                    self.scheduler.commit(state, tokens)
-                outcomes.append((len(chunk.drafts), max(len(tokens) - 1, 0)))
-                if finish:
-                    self._close(state)
+                self.scheduler.commit(state, tokens)
+                outcomes.append((len(chunk.drafts), len(tokens) - 1))
+                delta = state.delta(tokens, finish, logprobs)
+                if state.grammar:
+                    text = tokens[:-1] if finish == "stop" else tokens
+                    self.unchecked[state] = delta, state.grammar.advance(text, goes_on=not finish)
+                else:
+                    self._report(state, delta)
             elif chunk.end == state.max_length:  # it wanted no tokens
-                self.deltas.append(state.delta([], "length"))
-                self._close(state)
+                self._report(state, state.delta([], "length"))
         return outcomes
+
+    def _await_grammars(self) -> None:
+        punctual = {
+            job: state.grammar
+            for state, (_, job) in self.unchecked.items()
+            if state.grammar and not state.was_late
+        }
+        wait_for_masks(punctual)
+        for job, grammar in punctual.items():
+            if not job.done():
+                grammar.note_late()
+        self._report_checked()
+
+    def _report_checked(self) -> None:
+        """Only its grammar knows whether a delta ends the reply."""
+        for state, (delta, job) in list(self.unchecked.items()):
+            if state.grammar and job.done():
+                del self.unchecked[state]
+                taken, complete, error, mask = job.result()
+                state.grammar.resume(mask)
+                if complete or error:
+                    delta = delta._replace(
+                        tokens=delta.tokens[:taken], logprobs=delta.logprobs[:taken], finish="stop"
+                    )
+                self._report(state, grammar_failure(delta, error) if error else delta)
+
+    def _report(self, state: RequestState, delta: Delta) -> None:
+        self.deltas.append(delta)
+        if delta.finish:
+            self._close(state)
 
     def _close(self, state: RequestState) -> None:
         state.closed = True
         del self.states[state.request.id]
         self.scheduler.remove(state)
-        if future := self.compiling.pop(state, None):
-            future.cancel()
+        if state in self.unchecked:
+            self.unchecked.pop(state)[1].cancel()
+        if state.request.grammar is not None:
+            self.grammars.remove(state, state.request.grammar)
+            state.grammar = None
+
+
+def grammar_failure(delta: Delta, error: str) -> Delta:
+    return delta._replace(finish="error", error=f"The grammar failed: {error}")

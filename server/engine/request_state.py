@@ -4,8 +4,9 @@ import struct
 from functools import cached_property
 from hashlib import blake2b
 
-from tailrace.server.engine.sampling.grammar import Grammar
+from tailrace.server.engine.sampling.grammar import GrammarState
 from tailrace.server.engine.sampling.penalties import Penalties, penalizes
+from tailrace.server.engine.sampling.reasoning import Thought
 from tailrace.server.engine.speculation.lookup import Lookup
 from tailrace.server.messages import Delta, FinishReason, Logprobs, Request
 from tailrace.server.scheduler.sequence import Sequence
@@ -18,7 +19,6 @@ class RequestState(Sequence):
         super().__init__(request)
         sampling = request.sampling
         self.max_length = len(request.prompt) + request.max_tokens
-        self.stops = frozenset(request.stop_token_ids)
         # In the order of SamplingBatch, and ready to be joined with those of the other rows.
         top_k, limit = min(sampling.top_k, vocab_size), min(request.token_limit or vocab_size, vocab_size)
         self.settings = struct.pack(
@@ -26,10 +26,9 @@ class RequestState(Sequence):
         )
         stream = blake2b(b"%d %d" % (sampling.seed, request.choice), digest_size=8)
         self.noise_stream = int.from_bytes(stream.digest())
-        self.grammar: Grammar | None = None
+        self.grammar: GrammarState | None = None
+        self.thought = request.reasoning_budget and Thought(request.reasoning_budget, len(request.prompt))
         self.lookup: Lookup | None = None
-        # Whether a token can be sampled only once the host has seen the one before it.
-        self.reads_output = request.grammar is not None or penalizes(sampling)
         self.sampled_row = 0  # where the step in flight leaves this request's token
         self.prompt_logprobs: list[Logprobs] = []
         self.reported = self.closed = False
@@ -44,8 +43,13 @@ class RequestState(Sequence):
         )
 
     @property
+    def was_late(self) -> bool:
+        """Whether a recent mask was. Then no step is launched that counts on the next."""
+        return bool(self.grammar and self.grammar.caution)
+
+    @property
     def takes_drafts(self) -> bool:
-        return self.grammar is None or self.grammar.takes_drafts
+        return not self.was_late
 
     def noise_key(self, position: int) -> int:
         """SplitMix64, whose state is found from the position."""
@@ -58,10 +62,8 @@ class RequestState(Sequence):
         """A sampled token counts if all the drafts before it were what had been sampled."""
         room = self.max_length - len(self.tokens)
         for count, token in enumerate(sampled, 1):
-            if token in self.stops and not (self.grammar and self.grammar.error):
+            if token in self.request.stop_token_ids:
                 return sampled[:count], "stop"
-            if self.grammar and self.grammar.consume(token):
-                return (sampled[: count - 1], "error") if self.grammar.error else (sampled[:count], "stop")
             if count == room:
                 return sampled[:count], "length"
             if count <= len(drafts) and token != drafts[count - 1]:
@@ -71,9 +73,12 @@ class RequestState(Sequence):
     def delta(
         self, tokens: list[int], finish: FinishReason | None, logprobs: tuple[Logprobs, ...] = ()
     ) -> Delta:
-        error = f"The grammar failed: {self.grammar.error}" if self.grammar and finish == "error" else None
+        delta = Delta(self.request.id, tuple(tokens), finish, logprobs)
         if self.reported:
-            return Delta(self.request.id, tuple(tokens), finish, logprobs, error)
+            return delta
         self.reported = True
-        first = tuple(self.prompt_logprobs), self.cached_tokens or 0, self.queue_seconds
-        return Delta(self.request.id, tuple(tokens), finish, logprobs, error, *first)
+        return delta._replace(
+            prompt_logprobs=tuple(self.prompt_logprobs),
+            cached_tokens=self.cached_tokens or 0,
+            queue_seconds=self.queue_seconds,
+        )

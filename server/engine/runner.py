@@ -1,7 +1,7 @@
 """Launches a step's chunks on the model, and reads the results once they are there."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -12,20 +12,29 @@ from tailrace.server.engine.model import Model
 from tailrace.server.engine.processes.ranks import Ranks
 from tailrace.server.engine.request_state import RequestState
 from tailrace.server.engine.sampling.sampler import Pick, Sampler
+from tailrace.server.engine.speculation.controller import Source
 from tailrace.server.engine.transfer import download, fence, upload
 from tailrace.server.messages import Logprobs
 from tailrace.server.scheduler.sequence import Chunk
 
 
 @dataclass(slots=True)
-class Flight:
-    """A launched step. Its tensors are on the host, and hold their values once `wait` returns."""
+class Step:
+    """Its tensors are on the host, and hold their values once `wait` returns."""
 
     chunks: list[Chunk[RequestState]]
-    wait: Callable[[], None]
-    tokens: Tensor | None  # one per sampling chunk and per draft, in the order of the chunks
-    scores: Scores | None
-    prompt_scores: list[tuple[RequestState, Scores]]
+    started: float
+    work: float  # without drafts
+    source: Source | None = None  # of its drafts
+    picks: list[Pick] = field(default_factory=list)  # one per sampling chunk and per draft
+    tokens: Tensor | None = None  # one per pick
+    scores: Scores | None = None
+    prompt_scores: list[tuple[RequestState, Scores]] = field(default_factory=list)
+    wait: Callable[[], None] = field(init=False)
+
+    @property
+    def decodes(self) -> bool:
+        return all(chunk.decodes for chunk in self.chunks)
 
 
 class ScoreReader:
@@ -46,9 +55,10 @@ class Runner:
         self.shared_group = shared_group
         self.sampled: Tensor  # the last step's tokens, on the device
 
-    def launch(self, chunks: list[Chunk[RequestState]]) -> Flight:
+    def launch(self, step: Step) -> Tensor | None:
+        """Returns the logits of the step's picks. The host need not have seen the last step's tokens."""
+        chunks, picks = step.chunks, step.picks
         chunks.sort(key=self._leading_pages)
-        picks: list[Pick] = []
         spans, rows, carried, scoring = [], [], [], []
         row = 0
         for chunk in chunks:
@@ -76,15 +86,17 @@ class Runner:
         self.ranks.announce(spans, inputs.tokens if carried else None)
         self.model.forward()
 
-        prompt_scores = [scores for chunk, row in scoring for scores in self._score_prompt(chunk, row)]
-        tokens_on_host = scores = None
-        if picks:
-            logits = self.model.logits(rows)
-            self.sampled = self.sampler.sample(logits, picks)
-            tokens_on_host = download(self.sampled)
-            if tops := [top for chunk in chunks if (top := chunk.sequence.request.logprobs) is not None]:
-                scores = self._score(logits, self.sampled, max(tops))
-        return Flight(chunks, fence(self.device), tokens_on_host, scores, prompt_scores)
+        step.prompt_scores = [scores for chunk, row in scoring for scores in self._score_prompt(chunk, row)]
+        return self.model.logits(rows) if picks else None
+
+    def sample(self, step: Step, logits: Tensor | None) -> None:
+        """Needs the last step's tokens, for penalties and masks."""
+        if logits is not None:
+            self.sampled = self.sampler.sample(logits, step.picks)
+            step.tokens = download(self.sampled)
+            if tops := [top for chunk in step.chunks if (top := chunk.sequence.request.logprobs) is not None]:
+                step.scores = self._score(logits, self.sampled, max(tops))
+        step.wait = fence(self.device)
 
     def draft(self, model: Model, depths: list[tuple[Chunk[RequestState], int]]) -> None:
         """Lets a copy of the model sample ahead. Verification overwrites all that it caches."""

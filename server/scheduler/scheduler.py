@@ -1,6 +1,8 @@
 """One scheduler with no phases: each step spends a budget on closing the gaps of sequences."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Set
+from math import ceil
 from time import monotonic
 from typing import Generic
 
@@ -15,20 +17,23 @@ NOTHING = range(0)
 
 
 class Budget:
-    """What a step has left for prompts, once each running sequence has one row."""
+    """What a step has left for prompts, once each running sequence has one row. Tenants get equal shares."""
 
     def __init__(self, rows: int, work: float, tenants: int):
         self.rows = rows
         self.work = work
-        self.row_share = -(-rows // tenants)
-        self.work_share = max(work / tenants, LEAST_WORK)
+        self.tenant_rows: dict[int, int] = defaultdict(lambda: ceil(rows / tenants))
+        self.tenant_work: dict[int, float] = defaultdict(lambda: max(work / tenants, LEAST_WORK))
 
-    def affords(self, row_work: float) -> int:
-        return max(int(min(self.rows, self.row_share, min(self.work, self.work_share) / row_work)), 0)
+    def affords(self, tenant: int, row_work: float) -> int:
+        work = min(self.work, self.tenant_work[tenant])
+        return max(int(min(self.rows, self.tenant_rows[tenant], work / row_work)), 0)
 
-    def spend(self, rows: int, row_work: float) -> None:
+    def spend(self, tenant: int, rows: int, row_work: float) -> None:
         self.rows -= rows
         self.work -= rows * row_work
+        self.tenant_rows[tenant] -= rows
+        self.tenant_work[tenant] -= rows * row_work
 
 
 class Scheduler(Generic[S]):
@@ -41,7 +46,8 @@ class Scheduler(Generic[S]):
         self.costs = costs
         self.rotary_switch = rotary_switch
         self.cache = PagedCache(layout, prefix_caching)
-        self.running: dict[S, None] = {}  # oldest first
+        self.running: dict[S, int] = {}  # oldest first, with the last step that each had a part in
+        self.steps = 0
         self.waiting: dict[int, OrderedDict[S, None]] = {}  # by tenant, the longest unserved first
         self.slots: Counter[int] = Counter()  # running sequences by tenant
         self.blocked: S | None = None  # found no room, and nothing has left since
@@ -76,13 +82,16 @@ class Scheduler(Generic[S]):
                 del self.waiting[tenant]
         self.blocked = None
 
-    def schedule(self) -> list[Chunk[S]]:
+    def schedule(self, paused: Set[S] = frozenset()) -> list[Chunk[S]]:
+        """Paused sequences keep their pages and their place, and have no part in the step."""
+        self.steps += 1
         self._make_room_for_the_poorest()
-        budget, chunks, preemptions = self._budget(), [], self.preemptions
+        paused = paused | self._beyond_their_share(paused)
+        budget, chunks, preemptions = self._budget(paused), [], self.preemptions
         unserved = list(reversed(self.running))
         while unserved:
             sequence = unserved.pop()
-            if not (rows := sequence.gap):
+            if not (rows := sequence.gap) or sequence in paused:
                 continue
             self.cache.settle(sequence)
             end = self._chunk_end(sequence, budget, granted=1) if rows > 1 else sequence.computed + 1
@@ -112,28 +121,52 @@ class Scheduler(Generic[S]):
         if self.rotary_switch and len(sequence.tokens) == self.rotary_switch + 1:
             self._requeue(sequence)
 
-    def _budget(self) -> Budget:
+    def retract(self, chunk: Chunk[S]) -> None:
+        """Gives up what a chunk of the latest step samples. A later step computes its last row again."""
+        chunk.retracted = True
+        chunk.sequence.pending -= 1
+        if self.cache.recurrent:  # the state has moved on
+            self._requeue(chunk.sequence)
+        else:
+            chunk.sequence.computed -= 1
+
+    def _beyond_their_share(self, paused: Set[S]) -> set[S]:
+        """Beside other tenants, the streams of one take turns if together they would make a step long."""
+        if len(+self.slots) < 2:
+            return set()
+        share = max(STEP_SECONDS / self.costs.row_seconds, LEAST_WORK)
+        spent: dict[int, float] = defaultdict(float)
+        beyond = set()
+        for sequence in sorted(self.running, key=self.running.__getitem__):
+            if sequence.gap == 1 and sequence not in paused:
+                if spent[sequence.request.tenant] >= share:
+                    beyond.add(sequence)
+                spent[sequence.request.tenant] += self.costs.row_work(sequence.computed)
+        return beyond
+
+    def _budget(self, paused: Set[S]) -> Budget:
         rows = self.layout.step_tokens - len(self.running)
         tenants = {sequence.request.tenant for sequence in self.running if sequence.gap > 1}
         if self.blocked is None:
             tenants.update(self.waiting)
         work = float("inf")
-        if tenants and (streams := [sequence.computed for sequence in self.running if sequence.gap == 1]):
+        if tenants and (streams := [sequence for sequence in self.running if sequence.gap == 1]):
             whole = STEP_SECONDS / self.costs.row_seconds
-            decoding = len(streams) * self.costs.row_work(sum(streams) / len(streams))
+            decoding = sum(self.costs.row_work(stream.computed) for stream in streams if stream not in paused)
             # Where the streams alone take that long, prompts still get a third of the step.
             work = max(whole - decoding, decoding / 2, LEAST_WORK)
         return Budget(rows, work, len(tenants) or 1)
 
     def _chunk_end(self, sequence: S, budget: Budget, granted: int) -> int:
-        row_work = self.costs.row_work(sequence.computed)
-        rows = min(sequence.gap, max(granted + budget.affords(row_work), 1))
+        tenant, row_work = sequence.request.tenant, self.costs.row_work(sequence.computed)
+        rows = min(sequence.gap, max(granted + budget.affords(tenant, row_work), 1))
         end = self.cache.cut(sequence, sequence.computed + rows)
-        budget.spend(end - sequence.computed - granted, row_work)
+        budget.spend(tenant, end - sequence.computed - granted, row_work)
         return end
 
     def _advance(self, sequence: S, end: int) -> Chunk[S]:
         start, sequence.computed = sequence.computed, end
+        self.running[sequence] = self.steps
         self.cache.publish(sequence)
         samples = end == len(sequence.tokens) + sequence.pending and sequence.request.max_tokens > 0
         sequence.pending += samples
@@ -144,21 +177,26 @@ class Scheduler(Generic[S]):
             sequence.unscored -= len(scored)
         return Chunk(sequence, start, end, samples, scored, [])
 
-    def _next_waiting(self) -> S:
-        return next(iter(self.waiting[min(self.waiting, key=self.slots.__getitem__)]))
+    def _next_waiting(self, skipped: set[int]) -> S | None:
+        tenants = [tenant for tenant in self.waiting if tenant not in skipped]
+        return next(iter(self.waiting[min(tenants, key=self.slots.__getitem__)])) if tenants else None
 
     def _admit(self, budget: Budget, chunks: list[Chunk[S]]) -> None:
         unfinished = [chunk.sequence for chunk in chunks if chunk.end < len(chunk.sequence.tokens)]
-        while self.waiting and (sequence := self._next_waiting()) is not self.blocked:
+        skipped: set[int] = set()  # tenants that wait for something other than room
+        while (sequence := self._next_waiting(skipped)) and sequence is not self.blocked:
+            tenant = sequence.request.tenant
             if len(self.running) == self.layout.max_sequences:
                 self.blocked = sequence
                 return
-            if not budget.affords(1):
-                return
+            if not budget.affords(tenant, 1):
+                skipped.add(tenant)
+                continue
             hit = self.cache.match(sequence)
             missing = sequence.hashes[hit : hit + 1]
             if missing and not sequence.unscored and self._coming(missing[0], hit, unfinished):
-                return
+                skipped.add(tenant)
+                continue
             if not self.cache.admit(sequence, hit, len(self.running), sum(other.gap for other in unfinished)):
                 self.blocked = sequence
                 return
@@ -179,7 +217,6 @@ class Scheduler(Generic[S]):
         del queue[sequence]
         if queue:
             self.waiting[tenant] = queue
-        self.running[sequence] = None
         self.slots[tenant] += 1
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed

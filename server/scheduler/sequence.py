@@ -57,6 +57,7 @@ class Chunk(Generic[S]):
     samples: bool  # the chunk closes the gap, so its last row and each draft yield a token
     scored: range  # the positions whose rows score the next prompt token
     drafts: list[int]
+    retracted: bool = False  # what it samples does not count
 
     @property
     def decodes(self) -> bool:

@@ -75,7 +75,7 @@ def test_padded_with_two_steps_in_flight_through_aborts_stops_and_preemption(che
         if waiting and rng.random() < 0.5:
             engine.add(waiting.pop())
         if len(aborted) < 2 and engine.steps and rng.random() < 0.03:
-            aborted.append(engine.steps[0].flight.chunks[0].sequence.request.id)
+            aborted.append(engine.steps[0].chunks[0].sequence.request.id)
             engine.abort(aborted)
         replies.take(engine.step())
         overlapped += len(engine.steps)

@@ -91,6 +91,36 @@ def test_a_flood_of_long_requests_does_not_hold_up_another_tenant(limits, prompt
     assert newcomer not in simulation.open
 
 
+@pytest.mark.parametrize("same_prompts", [True, False], ids=["twins", "others"])
+def test_long_prompts_of_one_tenant_do_not_hold_up_the_first_token_of_another(same_prompts):
+    simulation = Simulation([FULL], length=2000, step_tokens=32)
+    simulation.add([9], 100, tenant=2)
+    simulation.add([8] * 2, 1, tenant=3)  # leaves most of its share, which must not go to a second prompt
+    for n in range(3):
+        simulation.add([0 if same_prompts else n] * 600, 1, tenant=1)
+    for _ in range(3):
+        simulation.step()
+    short = simulation.add([7] * 8, 1, tenant=2)
+    simulation.step()
+    assert short not in simulation.open
+
+
+def test_the_many_streams_of_one_tenant_take_turns_beside_another():
+    costs = StepCosts(context_per_row=10, row_seconds=0.005)
+    simulation = Simulation([FULL], sequences=40, step_tokens=512, costs=costs)
+    many = [simulation.add(range(40), 60, tenant=1) for _ in range(30)]
+    while any(sequence.gap > 1 for sequence in many):
+        simulation.step()
+    assert len(simulation.step()) == 30
+    other = simulation.add([1], 20, tenant=2)
+    simulation.step()
+    steps = [simulation.step() for _ in range(4)]
+    for chunks in steps:
+        assert other in [chunk.sequence for chunk in chunks]
+        assert costs.seconds(costs.work(chunks)) < 1.25 * STEP_SECONDS
+    assert {chunk.sequence for chunks in steps for chunk in chunks} == {*many, other}
+
+
 def test_tenants_take_turns_at_a_single_slot():
     simulation = Simulation([FULL], sequences=1)
     for tenant in (1, 1, 1, 2, 2, 3):

@@ -15,31 +15,38 @@ def penalizes(sampling: Sampling) -> bool:
 
 
 class Penalties:
-    """Keeps one edit per token that has any, and updates only those of new tokens."""
+    """Keeps one edit per token that has any, and updates only those of new tokens.
+
+    What the request names is set up with numpy alone, since all its choices may start in one step.
+    """
 
     def __init__(self, request: Request):
         self.sampling = sampling = request.sampling
         self.min_length = len(request.prompt) + request.min_tokens
-        self.bias = dict(sampling.logit_bias)
-        self.repeated = set(request.prompt) if sampling.repetition_penalty != 1 else set()
-        self.reads_output = penalizes(sampling)
         self.counts: Counter[int] = Counter()
         self.counted = len(request.prompt)
-        self.slots: dict[int, int] = {}
-        self.table = np.empty((64, 3), np.float32)  # float32 holds ids up to 2 ** 24 exactly
-        stops = request.stop_token_ids if request.min_tokens else ()
-        for token in (*stops, *self.bias, *self.repeated):
-            self._count(token, 0)
-        self.stop_slots = [self.slots[token] for token in stops]
+
+        stops = np.array(request.stop_token_ids if request.min_tokens else (), np.int32)
+        repeated = np.array(request.prompt if sampling.repetition_penalty != 1 else (), np.int32)
+        biased, biases = np.array(sampling.logit_bias).reshape(-1, 2).T
+        self.named = np.unique(np.concatenate([stops, repeated, biased.astype(np.int32)]))
+        self.stop_slots = self.named.searchsorted(stops)
+        # The edits before any output. float32 holds ids up to 2 ** 24 exactly.
+        self.first = np.zeros((len(self.named), 3), np.float32)
+        self.first[:, TOKEN], self.first[:, DIVISOR] = self.named, 1
+        self.first[np.isin(self.named, repeated), DIVISOR] = sampling.repetition_penalty
+        self.first[self.named.searchsorted(biased), OFFSET] = biases
+        self.table = np.concatenate([self.first, np.empty((64, 3), np.float32)])
+        self.further_slots: dict[int, int] = {}  # of the tokens that only the output has
 
     def edits(self, tokens: list[int], drafts: list[int], position: int) -> np.ndarray:
         """[edits, 3] for the token at `position`, which follows the tokens and then the drafts."""
-        if not self.reads_output:
+        if not penalizes(self.sampling):
             tokens = drafts = []
         for token in tokens[self.counted :] + drafts:
             self._count(token, 1)
         self.counted = len(tokens)
-        edits = self.table[: len(self.slots)].copy()
+        edits = self.table[: len(self.named) + len(self.further_slots)].copy()
         for token in drafts:
             self._count(token, -1)
         if position < self.min_length:
@@ -48,10 +55,14 @@ class Penalties:
 
     def _count(self, token: int, change: int) -> None:
         count = self.counts[token] = self.counts[token] + change
-        slot = self.slots.setdefault(token, len(self.slots))
-        if slot == len(self.table):
-            self.table = np.concatenate([self.table, self.table])
-        sampling = self.sampling
-        divisor = sampling.repetition_penalty if count or token in self.repeated else 1.0
-        penalty = sampling.presence_penalty + sampling.frequency_penalty * count if count else 0.0
-        self.table[slot] = token, divisor, self.bias.get(token, 0.0) - penalty
+        slot, divisor, offset = int(self.named.searchsorted(np.int32(token))), 1.0, 0.0
+        if slot < len(self.named) and self.named[slot] == token:
+            _, divisor, offset = self.first[slot].tolist()
+        else:
+            slot = self.further_slots.setdefault(token, len(self.named) + len(self.further_slots))
+            if slot == len(self.table):
+                self.table = np.concatenate([self.table, self.table])
+        if count:
+            divisor = self.sampling.repetition_penalty
+            offset -= self.sampling.presence_penalty + self.sampling.frequency_penalty * count
+        self.table[slot] = token, divisor, offset

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from tailrace.kernels.interface import Kernels, SamplingBatch
 from tailrace.server.engine.request_state import RequestState
+from tailrace.server.engine.sampling.grammar import allows, wait_for_masks
 from tailrace.server.engine.sampling.penalties import TOKEN
 from tailrace.server.engine.transfer import Mirror, upload
 
@@ -31,7 +33,7 @@ class Sampler:
         # Two lines of 64-bit keys, then one line per setting.
         self.fields = Mirror((2 + SETTINGS, rows), kernels.device, staged)
         self.keys = self.fields.array[:2].reshape(-1).view(np.uint64)
-        self.masks = Mirror((rows, -(-vocab_size // 32)), kernels.device, staged)
+        self.masks = Mirror((rows, ceil(vocab_size / 32)), kernels.device, staged)
         self.batch = cache(self._batch)
 
     def sample(self, logits: Tensor, picks: list[Pick]) -> Tensor:
@@ -53,13 +55,27 @@ class Sampler:
         return SamplingBatch(temperature, top_k, top_p, min_p, keys, limits, allowed)
 
     def _constrain(self, picks: list[Pick]) -> bool:
-        if not any(pick.state.grammar for pick in picks):
+        forced = {
+            row: token
+            for row, (state, _, drafts) in enumerate(picks)
+            if state.thought and (token := state.thought.forced_token(state.tokens, drafts)) is not None
+        }
+        grammars = [
+            (row, state.grammar, drafts) for row, (state, _, drafts) in enumerate(picks) if state.grammar
+        ]
+        if not (forced or grammars):
             return False
-        for mask, (state, _, drafts) in zip(self.masks.array, picks, strict=False):
-            if state.grammar:
-                state.grammar.fill(mask, drafts)
-            else:
-                mask[:] = -1
+        masks = self.masks.array.view(np.uint32)
+        self.masks.array[: len(picks)] = -1
+        wait_for_masks(
+            grammar.look_ahead(drafts) for _, grammar, drafts in grammars if drafts and not grammar.missed
+        )
+        for row, grammar, drafts in grammars:
+            grammar.fill(masks[row], drafts)
+        for row, token in forced.items():
+            if allows(masks[row], token):
+                masks[row] = 0
+                masks[row, token // 32] = 1 << token % 32
         self.masks.push(np.s_[: len(picks)])
         return True
 
