@@ -1,9 +1,10 @@
 """The plain, immutable types that cross between the front end and the engine."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import numpy as np
+if TYPE_CHECKING:  # the command line's help must not wait for it
+    import numpy as np
 
 FinishReason = Literal["stop", "length", "error"]
 Task = Literal["generate", "embed", "classify"]
@@ -29,6 +30,7 @@ class EngineConfig:
     enforce_eager: bool = False
     speculation: Literal["auto", "ngram", "off"] = "auto"  # "ngram" keeps no quantized draft copy
     load_format: Literal["auto", "dummy"] = "auto"  # "dummy" makes random weights, for benchmarks
+    hf_overrides: dict[str, Any] | None = None  # laid over config.json
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,9 +86,9 @@ class PoolRequest:
     """One or more texts to embed or classify, already validated. Its id is unlike any open request's."""
 
     id: int
-    tokens: np.ndarray  # int32: all the texts end to end, with their special tokens
-    lengths: np.ndarray  # int32 [texts]: each from 1 to max_model_len
-    token_types: np.ndarray | None = None  # int32, one per token; None is all zeros
+    tokens: "np.ndarray"  # int32: all the texts end to end, with their special tokens
+    lengths: "np.ndarray"  # int32 [texts]: each from 1 to max_model_len
+    token_types: "np.ndarray | None" = None  # int32, one per token; None is all zeros
     prompt_length: int = 0  # each text begins with an instruction this long, which some models do not pool
     tenant: int = 0
 
@@ -123,7 +125,7 @@ class Pooled(NamedTuple):
     """The one answer to a PoolRequest."""
 
     id: int
-    vectors: np.ndarray  # float32 [texts, output_size], in the request's order: embeddings, or logits
+    vectors: "np.ndarray"  # float32 [texts, output_size], in the request's order: embeddings, or logits
     queue_seconds: float = 0.0
 
 

@@ -37,7 +37,7 @@ class Startup:
         report = progress or (lambda _: None)
         self.config = config
         report(Progress("Loading weights", 0.0))
-        self.checkpoint = Checkpoint(config.model, dummy=config.load_format == "dummy")
+        self.checkpoint = Checkpoint(config.model, config.load_format == "dummy", config.hf_overrides)
         self.device = open_device(config, ranks.rank)
         self.on_gpu = self.device.type == "cuda"
         self.pipelined = self.on_gpu if pipelined is None else pipelined
