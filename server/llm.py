@@ -2,28 +2,30 @@
 
 import math
 import statistics
-import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from pydantic import ValidationError
+import numpy as np
+from pydantic import AliasChoices, BaseModel, ValidationError
 from rich.console import Console
 from rich.progress import Progress
 
 from tailrace.server.api.protocols.chat import ChatBody
-from tailrace.server.api.protocols.common import Body
 from tailrace.server.api.protocols.completions import CompletionBody
-from tailrace.server.cli.options import ModelChoice, loading_progress
-from tailrace.server.engine.processes.handle import EngineHandle
+from tailrace.server.api.protocols.pooling import ClassifyBody, EmbeddingsBody, PoolingBody, RerankBody
 from tailrace.server.messages import EngineConfig
-from tailrace.server.service.service import Service
+from tailrace.server.service.blocking import BlockingService
+from tailrace.server.service.choice import ModelChoice
+from tailrace.server.service.progress import loading_progress
 from tailrace.server.text.answer import Answer
 from tailrace.server.text.frontend import Job
+from tailrace.server.text.pooling import Ability, abilities
 from tailrace.server.text.request import Json, RequestError, refusal
 
+AnyBody = TypeVar("AnyBody", bound=BaseModel)
 Prompt = str | list[int]
 Messages = list[Json]
 
@@ -38,12 +40,16 @@ class Score:
         return math.exp(-statistics.fmean(self.logprobs))
 
 
-def create_service(choice: ModelChoice, names: Sequence[str] = ()) -> Service:
-    """Starts an engine that lives no longer than the service, which has yet to be loaded."""
-    template, config = choice.chat_template, choice.download()
-    service = Service(EngineHandle(config), config, names or [choice.model], template)
-    weakref.finalize(service, service.engine.close)
-    return service
+@dataclass(frozen=True)
+class Ranked:
+    index: int  # among the documents
+    score: float
+
+
+@dataclass(frozen=True)
+class Classified:
+    label: str
+    probabilities: dict[str, float]
 
 
 class LLM:
@@ -62,9 +68,11 @@ class LLM:
     ) -> None:
         if not isinstance(model, ModelChoice):
             model = ModelChoice(EngineConfig(str(model), **engine), revision, chat_template)
-        self._service = create_service(model)
+        self._service = BlockingService.launch(model)
         with loading_progress() as on_progress:
             self._service.load(on_progress)
+        if self._service.frontend.ready.task != "generate":
+            self._service.pooler.limited = False
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Answer]:
         """Continues one prompt or many. Each gives `n` answers, in order."""
@@ -106,6 +114,36 @@ class LLM:
             logprobs += [scored.logprob or 0.0 for scored in answer.logprobs[-fresh:]]
         return Score(tokens, logprobs)
 
+    def embed(self, texts: Prompt | Sequence[Prompt], **options: Any) -> np.ndarray:
+        """float32 [texts, dimensions], for one text or many."""
+        self._check_ability("embed")
+        if not isinstance(texts, str) and len(texts) == 0:
+            size = options.get("dimensions") or self._service.frontend.ready.output_size
+            return np.empty((0, size), np.float32)
+        body = _validate(EmbeddingsBody, input=texts, **options)
+        return self._service.pooler.shorten(self._pool(body), body.dimensions)
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Any) -> list[Ranked]:
+        """The most relevant first."""
+        self._check_ability("rerank")
+        if len(documents) == 0:
+            return []
+        body = _validate(RerankBody, query=query, documents=documents, **options)
+        results = body.results(self._service.pooler, self._pool(body))["results"]
+        return [Ranked(result["index"], result["relevance_score"]) for result in results]
+
+    def classify(self, texts: Prompt | Sequence[Prompt], **options: Any) -> list[Classified]:
+        """One text or many."""
+        self._check_ability("classify")
+        if not isinstance(texts, str) and len(texts) == 0:
+            return []
+        body = _validate(ClassifyBody, input=texts, **options)
+        results = body.results(self._service.pooler, self._pool(body))
+        return [
+            Classified(result["label"], dict(zip(results["labels"], result["probs"], strict=True)))
+            for result in results["data"]
+        ]
+
     def close(self) -> None:
         self._service.close("This LLM has been closed.")
         self._service.engine.close()
@@ -116,13 +154,18 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _prepare(self, body: type[Body], **fields: Any) -> Job:
-        if unknown := fields.keys() - body.model_fields.keys():  # HTTP tolerates them; here they are typos
-            raise TypeError(f"Unknown options: {', '.join(sorted(unknown))}.")
-        try:
-            return self._service.frontend.prepare(body.model_validate(fields).generation())
-        except ValidationError as error:
-            raise refusal(error.errors()) from None
+    def _check_ability(self, ability: Ability) -> None:
+        if ability not in (able := abilities(self._service.frontend.ready)):
+            raise RequestError(f"This model cannot {ability}. It can {' and '.join(able)}.")
+
+    def _prepare(self, body: type[CompletionBody | ChatBody], **fields: Any) -> Job:
+        self._check_ability("generate")
+        if fields.get("max_tokens", 0) is None:  # over HTTP, null would be the default
+            fields["max_tokens"] = -1
+        return self._service.frontend.prepare(_validate(body, **fields).generation())
+
+    def _pool(self, body: PoolingBody) -> np.ndarray:
+        return self._service.pool(body.request(self._service.pooler, tenant=0))
 
     def _run(self, jobs: Iterable[Job]) -> Iterator[Answer]:
         waiting = deque(jobs)  # all are checked before any starts
@@ -138,6 +181,17 @@ class LLM:
         finally:
             for job in waiting:
                 self._service.release(job)
+
+
+def _validate(body: type[AnyBody], **fields: Any) -> AnyBody:
+    aliases = (field.validation_alias for field in body.model_fields.values())
+    known = [name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices]
+    if unknown := [name for name in fields if name not in body.model_fields and name not in known]:
+        raise TypeError(f"Unknown options: {', '.join(sorted(unknown))}.")  # which HTTP would tolerate
+    try:
+        return body.model_validate(fields)
+    except ValidationError as error:
+        raise refusal(error.errors()) from None
 
 
 def _is_conversation(prompt: Sequence[object]) -> bool:

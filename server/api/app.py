@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +15,19 @@ from pydantic.json_schema import models_json_schema
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
-from tailrace.server.api.http.delivery import Delivery
+from tailrace.server.api.http.delivery import EventStream, JsonReply, while_connected
 from tailrace.server.api.http.guard import Guard
 from tailrace.server.api.http.parsing import read
-from tailrace.server.api.protocols.anthropic import MessagesBody
-from tailrace.server.api.protocols.chat import ChatBody
-from tailrace.server.api.protocols.common import Body
-from tailrace.server.api.protocols.completions import CompletionBody
+from tailrace.server.api.protocols.body import GenerationBody
 from tailrace.server.api.protocols.errors import error_response
-from tailrace.server.api.protocols.responses_request import ResponsesBody
 from tailrace.server.api.protocols.tokens import CountTokensBody, DetokenizeBody, TokenizeBody, tokenizer_info
+from tailrace.server.api.routes import ROUTES, ModelBody, Routes
 from tailrace.server.service.service import Service
 from tailrace.server.text.request import Json, RequestError
 
 PLAYGROUND = Path(__file__).with_name("playground")
 SCHEMAS = "#/components/schemas/{model}"
-GENERATING: dict[str, type[Body]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-    "/v1/responses": ResponsesBody,
-    "/v1/messages": MessagesBody,
-}
+GENERATING = {path: body for path, body in ROUTES.items() if issubclass(body, GenerationBody)}
 TOKENIZING: dict[str, type[BaseModel]] = {
     "/v1/messages/count_tokens": CountTokensBody,
     "/tokenize": TokenizeBody,
@@ -46,17 +39,17 @@ class App(FastAPI):
     """Bodies are read by `parsing.read`, off the event loop, so their schemas are declared by hand."""
 
     def post_json(
-        self, path: str, model: type[BaseModel], route: Callable[[Any, int], Awaitable[Response]]
+        self, path: str, model: type[BaseModel], route: Callable[[Any, Request], Awaitable[Response]]
     ) -> None:
         async def endpoint(request: Request) -> Response:
-            return await route(await read(request, model), request.scope["tenant"])
+            return await route(await read(request, model), request)
 
         content = {"application/json": {"schema": {"$ref": SCHEMAS.format(model=model.__name__)}}}
         body = {"requestBody": {"required": True, "content": content}}
         self.add_api_route(path, endpoint, methods=["POST"], name=model.__name__, openapi_extra=body)
 
     def openapi(self) -> Json:
-        models = [*GENERATING.values(), *TOKENIZING.values()]
+        models = [*ROUTES.values(), *TOKENIZING.values()]
         _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=SCHEMAS)
         document = super().openapi()
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
@@ -66,8 +59,9 @@ class App(FastAPI):
 def create_app(
     service: Service, api_keys: Sequence[str] = (), allowed_origins: Sequence[str] = ()
 ) -> FastAPI:
-    app = App(title="tailrace", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
-    created = int(time.time())
+    # The documentation pages would load scripts from elsewhere.
+    app = App(title="tailrace", version=metadata.version("tailrace"), docs_url=None, redoc_url=None)
+    created, routes = int(time.time()), Routes(service)
 
     def served_name(name: str | None) -> str:
         if name and name not in service.names:
@@ -75,16 +69,31 @@ def create_app(
             raise RequestError(message, "model", status=404, code="model_not_found")
         return name or service.names[0]
 
-    async def generate(body: Body, tenant: int) -> Response:
-        name = served_name(body.model)
-        return Delivery(service, body.reply(await service.prepare(body.generation(), tenant), name))
+    async def run(body: ModelBody, request: Request) -> Response:
+        name, tenant = served_name(body.model), request.scope["tenant"]
+        if isinstance(body, GenerationBody) and body.stream:
+            return EventStream(service, await routes.prepare(body, name, tenant))
+        return JsonReply(await while_connected(request.receive, routes.answer(body, name, tenant)))
 
-    async def tokenize(body: TokenizeBody | DetokenizeBody | CountTokensBody, tenant: int) -> Response:
-        return Response(to_json(await service.offload(body.answer, tenant)), media_type="application/json")
+    async def tokenize(body: TokenizeBody | DetokenizeBody | CountTokensBody, request: Request) -> Response:
+        answer = await service.offload(
+            lambda frontend: to_json(body.answer(frontend)), request.scope["tenant"]
+        )
+        return Response(answer, media_type="application/json")
 
-    for routes, route in ((GENERATING, generate), (TOKENIZING, tokenize)):
-        for path, model in routes.items():
+    for bodies, route in ((ROUTES, run), (TOKENIZING, tokenize)):
+        for path, model in bodies.items():
             app.post_json(path, model, route)
+
+    @app.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str, request: Request) -> Response:
+        stored = routes.stores[request.scope["tenant"]].get(response_id)
+        return Response(stored.response, media_type="application/json")
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str, request: Request) -> Json:
+        routes.stores[request.scope["tenant"]].delete(response_id)
+        return {"id": response_id, "object": "response.deleted", "deleted": True}
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -98,6 +107,10 @@ def create_app(
     @app.get("/tokenizer_info")
     async def describe_tokenizer() -> Json:
         return tokenizer_info(service.frontend)
+
+    @app.get("/version")
+    async def version() -> Json:
+        return {"version": app.version}
 
     @app.get("/health")
     async def health() -> Json:

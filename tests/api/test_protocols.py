@@ -250,7 +250,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("/v1/completions", {"temperature": -1}, "temperature"),
         ("/v1/completions", {"logit_bias": {"1000000": 1}}, "logit_bias"),
         ("/v1/completions", {"stop_token_ids": [10**6]}, "stop_token_ids"),
-        ("/v1/completions", {"suffix": "a"}, "suffix"),
+        ("/v1/completions", {"prompt_logprobs": 1}, "prompt_logprobs"),
+        ("/v1/completions", {"grammar": 'root ::= "a"', "json_schema": {}}, "json_schema"),
+        ("/v1/completions", {"grammar": "root ::= ("}, "grammar"),
+        ("/v1/completions", {"repeat_penalty": 0}, "repeat_penalty"),
+        ("/v1/completions", {"mirostat": 2}, "mirostat"),
+        ("/v1/completions", {"typical_p": 0.9}, "typical_p"),
         ("/v1/completions", {"best_of": 2}, "best_of"),
         ("/v1/completions", {"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ("/v1/completions", {"structured_outputs": {"json": "[]"}}, "structured_outputs"),
@@ -259,12 +264,13 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("/v1/chat/completions", {"messages": [{"role": "robot"}]}, "messages.0.role"),
         ("/v1/chat/completions", {"messages": IMAGE}, "messages.0.content.0.type"),
         ("/v1/chat/completions", {"tool_choice": "required"}, "tool_choice"),
-        ("/v1/chat/completions", {"tool_choice": {"function": {}}}, "tool_choice.function.name"),
+        ("/v1/chat/completions", {"tool_choice": {"function": {}}}, "tool_choice"),
         ("/v1/chat/completions", {"response_format": {"type": "json_schema"}}, "response_format"),
         ("/v1/chat/completions", {"n": 0}, "n"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools.0"),
-        ("/v1/responses", {"input": [{"role": "user"}]}, "input.0.message.content"),
+        ("/v1/responses", {"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+        ("/v1/responses", {"input": [{"role": "user"}]}, "input.0"),
+        ("/v1/responses", {"input": []}, "input"),
     ],
 )
 def test_bad_input_is_refused_by_name_before_a_stream_starts(http, path, change, field):
@@ -274,9 +280,7 @@ def test_bad_input_is_refused_by_name_before_a_stream_starts(http, path, change,
     assert field in error["message"] and not http.engine.requests
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b'{"prompt": "\\ud800"}', b'{"prompt": "\xff"}', b'{"n": NaN}']
-)
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"n": NaN}'])
 def test_a_body_that_is_no_request_is_refused(http, body):
     response = http.post("/v1/completions", content=body, headers={"content-type": "application/json"})
     assert response.status_code == 400 and "body" in response.json()["error"]["message"]

@@ -1,82 +1,42 @@
 """OpenAI's /v1/chat/completions."""
 
-from typing import Literal
+from collections.abc import Collection
+from typing import ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, AliasPath, Field
 
-from tailrace.server.api.protocols.common import (
-    LOWEST_LOGPROB,
-    Body,
-    ChoicesReply,
-    Content,
-    Function,
-    Many,
-    StreamOptions,
-    join,
-    tool_call,
-)
+from tailrace.server.api.protocols.body import GenerationBody, Thinking, TokenLimit, max_tokens_field
 from tailrace.server.api.protocols.completions import ChoicesBody
+from tailrace.server.api.protocols.content import Many, Message, tool_call
+from tailrace.server.api.protocols.reply import LOWEST_LOGPROB, ChoicesReply, StreamOptions
+from tailrace.server.api.protocols.tools import ToolFields, custom_input, offered
 from tailrace.server.text import limits
-from tailrace.server.text.answer import Event, Scored
+from tailrace.server.text.answer import Block, Event, Scored
 from tailrace.server.text.frontend import Job
-from tailrace.server.text.request import Conversation, Fields, Generation, Json, TopLogprobs
+from tailrace.server.text.request import Conversation, Generation, Json, TopLogprobs
 from tailrace.server.text.tokenizer import Tokenizer
 
 
-class CalledFunction(Fields):
-    name: str
-    arguments: str | Json = ""
-
-
-class Call(Fields):
-    id: str = ""
-    function: CalledFunction
-
-
-class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = Field([])
-    name: str | None = None
-    reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
-    tool_calls: Many[Call] | None = None
-    tool_call_id: str | None = None
-
-    def plain(self) -> Json:
-        return self.model_dump(exclude={"content"}, exclude_none=True) | {"content": join(self.content)}
-
-
-class FunctionTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class NamedTool(Fields):
-    function: Function
-
-
-class ChatPrompt(Fields):
+class ChatPrompt(ToolFields):
     """The fields that make the prompt, which /tokenize takes too."""
 
     messages: Many[Message] = Field(min_length=1, max_length=limits.MESSAGES)
-    tools: Many[FunctionTool] = Field([], max_length=limits.TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
-    parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_effort", AliasPath("reasoning", "effort"))
+    )
+    thinking: Thinking | None = None
+    thinking_token_budget: TokenLimit = None
     chat_template_kwargs: Json = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
-        choice = self.tool_choice
         return Conversation(
-            [message.plain() for message in self.messages],
-            tools=[tool.function.tool() for tool in self.tools],
-            tool_choice="required" if isinstance(choice, NamedTool) else choice,
-            named_tool=choice.function.name if isinstance(choice, NamedTool) else None,
-            parallel_calls=self.parallel_tool_calls,
+            [plain for message in self.messages for plain in message.messages()],
+            **self.tool_use(),
+            thinking=self.thinking.type != "disabled" if self.thinking else None,
             reasoning_effort=self.reasoning_effort,
+            reasoning_budget=self.thinking.budget_tokens if self.thinking else self.thinking_token_budget,
             template_variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -84,25 +44,19 @@ class ChatPrompt(Fields):
 
 
 class ChatBody(ChoicesBody, ChatPrompt):
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_tokens: TokenLimit = max_tokens_field("max_completion_tokens")
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     modalities: Many[Literal["text"]] = Field([])
-    unsupported = ("audio", "echo", "functions", "web_search_options", *Body.unsupported)
+    unsupported: ClassVar[Json] = GenerationBody.unsupported | dict.fromkeys(("audio", "echo", "functions"))
 
     def generation(self) -> Generation:
-        return Generation(
-            self.options(self.response_format, "response_format", max_tokens=self.max_completion_tokens),
-            self.conversation(),
-            logprobs=self.top_logprobs if self.logprobs else None,
-            stream=self.stream,
-            prediction=join(self.prediction.content),
-            prompt_field="messages",
-            constraint_field=self.constraint_field,
-        )
+        logprobs = self.n_probs or (self.top_logprobs if self.logprobs else None)
+        return self.choosing(self.conversation(), logprobs=logprobs, prompt_field="messages")
 
     def reply(self, job: Job, model: str) -> "ChatReply":
-        return ChatReply(job, model, self.stream_options, self.logprobs)
+        custom = {name for name, tool in offered(self.tools).items() if tool.definition.custom}
+        return ChatReply(job, model, self.stream_options, self.logprobs or self.n_probs > 0, custom)
 
 
 def token_logprobs(scored: list[Scored], tokenizer: Tokenizer) -> list[Json]:
@@ -122,16 +76,24 @@ class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl-"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, model: str, stream_options: StreamOptions, logprobs: bool):
+    def __init__(
+        self, job: Job, model: str, stream_options: StreamOptions, logprobs: bool, custom: Collection[str]
+    ):
         super().__init__(job, model, stream_options, logprobs)
+        self._custom = custom  # the tools that take free text
         self._calls: dict[int, int] = {}  # how many each choice has made, once it has begun
+        self._held: dict[int, Block] = {}  # a choice's custom call, which is sent once it is whole
+
+    def whole(self) -> Json:
+        scores = self.prompt_scores(0)
+        return super().whole() | ({"prompt_logprobs": scores} if scores else {})
 
     def whole_choice(self, index: int) -> Json:
         answer = self.job.outputs[index].answer
         message: Json = {"role": "assistant", "content": answer.text}
         if reasoning := answer.reasoning:
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        if calls := [tool_call(f"call_{call.id}", call.name, call.text) for call in answer.calls]:
+        if calls := [self._call(call, call.text) for call in answer.calls]:
             message |= {"content": answer.text or None, "tool_calls": calls}
         logprobs = self._logprobs(answer.logprobs)
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish}
@@ -144,23 +106,42 @@ class ChatReply(ChoicesReply):
             delta = {"role": "assistant", "content": ""}
         elif not (event.parts or event.logprobs or event.finish):
             return None
+        calls: list[Json] = []
         for block, text, opens in event.parts:
+            if opens:
+                calls += self._release(index)
             if block.kind == "text":
                 delta["content"] = delta.get("content", "") + text
             elif block.kind == "reasoning":
                 delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
-            else:
-                calls = delta.setdefault("tool_calls", [])
-                if opens:
-                    calls.append(
-                        {"index": self._calls[index]} | tool_call(f"call_{block.id}", block.name, "")
-                    )
-                    self._calls[index] += 1
-                elif not calls:
-                    calls.append({"index": self._calls[index] - 1, "function": {"arguments": ""}})
+            elif block.name in self._custom:
+                self._held[index] = block
+            elif opens:
+                calls.append(self._announce(index, block, text))
+            elif calls:
                 calls[-1]["function"]["arguments"] += text
+            else:
+                calls.append({"index": self._calls[index] - 1, "function": {"arguments": text}})
+        if event.finish:
+            calls += self._release(index)
+        if calls:
+            delta["tool_calls"] = calls
         logprobs = self._logprobs(event.logprobs)
         return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": event.finish}
+
+    def _call(self, block: Block, arguments: str) -> Json:
+        if block.name not in self._custom:
+            return tool_call(f"call_{block.id}", block.name, arguments)
+        custom = {"name": block.name, "input": custom_input(arguments)}
+        return {"id": f"call_{block.id}", "type": "custom", "custom": custom}
+
+    def _announce(self, choice: int, block: Block, arguments: str) -> Json:
+        self._calls[choice] += 1
+        return {"index": self._calls[choice] - 1} | self._call(block, arguments)
+
+    def _release(self, choice: int) -> list[Json]:
+        block = self._held.pop(choice, None)
+        return [self._announce(choice, block, block.text)] if block else []
 
     def _logprobs(self, scored: list[Scored]) -> Json | None:
         return {"content": token_logprobs(scored, self.job.tokenizer)} if self.logprobs else None

@@ -1,70 +1,67 @@
 """OpenAI's /v1/completions."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt
 
-from tailrace.server.api.protocols.common import (
-    LOWEST_LOGPROB,
-    Body,
-    ChoicesReply,
-    Content,
-    Many,
-    OutputFormat,
-    StreamOptions,
-    join,
-)
+from tailrace.server.api.protocols.body import GenerationBody, OutputFormat, TokenLimit, max_tokens_field
+from tailrace.server.api.protocols.content import Content, Many, join
+from tailrace.server.api.protocols.reply import LOWEST_LOGPROB, ChoicesReply, StreamOptions
 from tailrace.server.text import limits
 from tailrace.server.text.answer import Event, Scored
 from tailrace.server.text.frontend import Job
-from tailrace.server.text.request import Fields, Generation, Json, TopLogprobs
+from tailrace.server.text.request import Fields, Generation, Json, RequestError, TopLogprobs
 
 Ids = Many[StrictInt]
-Batch = Annotated[list[str | Ids], Field(max_length=limits.SEQUENCES, fail_fast=True)]
+Prompts = Annotated[list[str | Ids], Field(max_length=limits.SEQUENCES, fail_fast=True)]
+
+
+def as_prompts(given: str | list) -> list:
+    """One text or list of token ids, or a list of those."""
+    return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
 
 
 class Prediction(Fields):
     content: Content = Field(default=[])
 
 
-class ChoicesBody(Body):
+class ChoicesBody(GenerationBody):
     """The fields that chat shares."""
 
     stream_options: StreamOptions = StreamOptions()
     response_format: OutputFormat | None = None
     prediction: Prediction = Prediction()
+    prompt_logprobs: TopLogprobs | None = None
+    n_probs: TopLogprobs = 0  # llama.cpp's way to ask for logprobs
 
-    @property
-    def constraint_field(self) -> str:
-        return "structured_outputs" if self.structured_outputs else "response_format"
+    def choosing(self, prompts: Any, **fields: Any) -> Generation:
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs: a stream cannot hold them.", "prompt_logprobs")
+        fields |= {"prediction": join(self.prediction.content), "prompt_logprobs": self.prompt_logprobs}
+        return self.generating(prompts, self.response_format, "response_format", **fields)
 
 
 class CompletionBody(ChoicesBody):
-    prompt: str | Ids | Batch
-    max_tokens: int | None = Field(16, ge=0)
+    prompt: str | Ids | Prompts
+    suffix: str = ""
+    max_tokens: TokenLimit = max_tokens_field(default=16)
     echo: bool = False
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
     best_of: Literal[1] = 1
-    unsupported = ("suffix", "prompt_embeds", *Body.unsupported)
+    unsupported: ClassVar[Json] = GenerationBody.unsupported | {"prompt_embeds": None}
 
     def generation(self) -> Generation:
-        prompts: list = [self.prompt]
-        if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
-            prompts = self.prompt
-        return Generation(
-            self.options(self.response_format, "response_format"),
-            prompts,
-            logprobs=self.logprobs,
+        return self.choosing(
+            as_prompts(self.prompt),
+            logprobs=self.n_probs or self.logprobs,
             echo=self.echo,
-            stream=self.stream,
-            prediction=join(self.prediction.content),
+            suffix=self.suffix,
             add_special_tokens=self.add_special_tokens,
-            constraint_field=self.constraint_field,
         )
 
     def reply(self, job: Job, model: str) -> "CompletionReply":
-        return CompletionReply(job, model, self.stream_options, self.logprobs is not None)
+        return CompletionReply(job, model, self.stream_options, (self.n_probs or self.logprobs) is not None)
 
 
 class CompletionReply(ChoicesReply):
@@ -73,7 +70,8 @@ class CompletionReply(ChoicesReply):
 
     def whole_choice(self, index: int) -> Json:
         answer = self.job.outputs[index].answer
-        return self._choice(index, answer.text, answer.logprobs, answer.finish)
+        choice = self._choice(index, answer.text, answer.logprobs, answer.finish)
+        return choice | {"prompt_logprobs": self.prompt_scores(index)} if answer.prompt_logprobs else choice
 
     def chunk_choice(self, event: Event) -> Json:
         return self._choice(event.choice, event.text, event.logprobs, event.finish)

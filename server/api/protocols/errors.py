@@ -2,7 +2,7 @@
 
 from starlette.responses import JSONResponse
 
-from tailrace.server.text.request import Json, RequestError
+from tailrace.server.text.request import ContextOverflow, Json, RequestError
 
 TYPES = {
     401: "authentication_error",
@@ -24,7 +24,10 @@ def openai_error(error: RequestError) -> Json:
 
 
 def anthropic_error(error: RequestError) -> Json:
-    return {"type": "error", "error": {"type": error_type(error), "message": str(error)}}
+    message = str(error)
+    if isinstance(error, ContextOverflow):  # agents match these words, and compact by the two counts
+        message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
+    return {"type": "error", "error": {"type": error_type(error), "message": message}}
 
 
 def error_response(error: RequestError, path: str) -> JSONResponse:

@@ -3,8 +3,8 @@
 from pydantic import Field
 
 from tailrace.server.api.protocols.anthropic import MessagesBody
-from tailrace.server.api.protocols.chat import ChatPrompt, Message
-from tailrace.server.api.protocols.common import Many
+from tailrace.server.api.protocols.chat import ChatPrompt
+from tailrace.server.api.protocols.content import Many, Message
 from tailrace.server.text import limits
 from tailrace.server.text.frontend import Frontend
 from tailrace.server.text.request import Fields, Json, RequestError, TokenIds

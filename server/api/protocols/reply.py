@@ -1,115 +1,34 @@
-"""What the wire protocols have in common."""
+"""What the replies of all generating protocols share."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import ClassVar, NamedTuple
 
-from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
 from tailrace.server.api.protocols.errors import openai_error
-from tailrace.server.text.answer import Answer, Block, Event
+from tailrace.server.text import limits
+from tailrace.server.text.answer import Answer, Block, Event, Scored
 from tailrace.server.text.frontend import Job
-from tailrace.server.text.request import Constraint, Fields, Generation, Json, Options, RequestError, Tool
+from tailrace.server.text.request import Fields, Json, RequestError
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-Item = TypeVar("Item")
-Many = Annotated[list[Item], Field(fail_fast=True)]
-ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
+LOGPROB_ITEMS = limits.TOP_LOGPROBS + 1  # for one token, at most
 
 
-def as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+class Whole(NamedTuple):
+    json: Json  # a long list in it may be an iterator, whose entries are built as they are written
+    items: int  # about how many tokens, logprobs or floats it holds
 
 
-class TextPart(Fields):
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"] = "text"
-    text: str
-
-
-Content = Annotated[Many[TextPart], BeforeValidator(as_parts, json_schema_input_type=str | list[TextPart])]
-
-
-def join(content: Iterable[TextPart]) -> str:
-    return "\n".join(part.text for part in content)
-
-
-def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-class Function(Fields):
-    name: ToolName
-    description: str = ""
-    parameters: Json = Field({})
-    strict: bool = False
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
-
-
-class OutputFormat(Fields):
-    """Chat nests the schema under `json_schema`; the newer protocols do not."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Json = Field({})
-    schema_: Json | None = Field(None, alias="schema")
-
-    def constraint(self, field: str) -> Constraint | None:
-        if self.type != "json_schema":
-            return Constraint(json_object=True) if self.type == "json_object" else None
-        schema = self.json_schema.get("schema", self.schema_)
-        if not isinstance(schema, dict):
-            raise RequestError(f"{field}: json_schema needs a schema, which is an object.", field)
-        return Constraint(json=schema)
-
-
-class Body(Options, ABC):
-    """Every protocol takes all of the sampling options."""
-
-    model: str | None = None
-    stream: bool = False
-    # Known fields that would change the answer.
-    unsupported: ClassVar[tuple[str, ...]] = (
-        "allowed_token_ids",
-        "bad_words",
-        "chat_template",
-        "guided_choice",
-        "guided_grammar",
-        "guided_json",
-        "guided_regex",
-        "include_stop_str_in_output",
-        "prompt_logprobs",
-        "truncate_prompt_tokens",
-        "use_beam_search",
-    )
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _refuse_unsupported(cls, given: Any, handler: Any) -> Self:
-        for name in cls.unsupported:
-            if isinstance(given, dict) and given.get(name):
-                raise RequestError(f"{name}: this field is not supported.", name)
-        return handler(given)
-
-    def options(self, output: OutputFormat | None, output_field: str, **changes: Any) -> Options:
-        """These options, with those that the protocol spells in its own way."""
-        changes["structured_outputs"] = constraint = output.constraint(output_field) if output else None
-        if constraint and self.structured_outputs:
-            raise RequestError(f"{output_field}: cannot be combined with structured_outputs.", output_field)
-        return self.model_copy(update={name: value for name, value in changes.items() if value is not None})
-
-    @abstractmethod
-    def generation(self) -> Generation: ...
-
-    @abstractmethod
-    def reply(self, job: Job, model: str) -> "Reply": ...
+def write_json(value: object) -> bytes:
+    return to_json(value, inf_nan_mode="null")  # 1e999 may come in, but JSON has no way to send it back
 
 
 def frame(data: Json) -> bytes:
-    return b"data: %b\n\n" % to_json(data)
+    return b"data: %b\n\n" % write_json(data)
 
 
 def named_frame(data: Json) -> bytes:
@@ -120,6 +39,7 @@ class Reply(ABC):
     """A job in one protocol's words: whole, or as server-sent events."""
 
     id_prefix: ClassVar[str]
+    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
 
     def __init__(self, job: Job, model: str):
         self.job, self.model = job, model
@@ -128,6 +48,17 @@ class Reply(ABC):
 
     @abstractmethod
     def whole(self) -> Json: ...
+
+    def items(self) -> int:
+        """At most, since a prompt counts whether it is echoed or not."""
+        outputs = self.job.outputs
+        tokens = sum(len(output.request.prompt) + len(output.answer.tokens) for output in outputs)
+        request = outputs[0].request
+        return tokens * LOGPROB_ITEMS if request.score_prompt or request.logprobs is not None else tokens
+
+    def items_in(self, events: list[Event]) -> int:
+        """Of these events' frames. Only an echo or logprobs make a frame long."""
+        return 0
 
     def opening(self) -> Iterable[bytes]:
         """Sent together with the first tokens, since clients time the first chunk as the first token."""
@@ -167,8 +98,31 @@ class ChoicesReply(Reply):
     def chunk_choice(self, event: Event) -> Json | None: ...
 
     def whole(self) -> Json:
-        choices = [self.whole_choice(index) for index in range(len(self.job.outputs))]
+        choices = map(self.whole_choice, range(len(self.job.outputs)))
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def prompt_scores(self, index: int) -> list[dict[int, Json] | None]:
+        """vLLM's `prompt_logprobs`. A token that is not among the alternatives has no known rank."""
+        label = self.job.tokenizer.label
+
+        def place(entry: Scored) -> dict[int, Json] | None:
+            if entry.logprob is None:
+                return None
+            ranks = {token: rank for rank, (token, _) in enumerate(entry.top, 1)}
+            return {
+                token: {
+                    "logprob": max(logprob, LOWEST_LOGPROB),
+                    "rank": ranks.get(token),
+                    "decoded_token": label(token),
+                }
+                for token, logprob in ((entry.token, entry.logprob), *entry.top)
+            }
+
+        return list(map(place, self.job.outputs[index].answer.prompt_logprobs))
+
+    def items_in(self, events: list[Event]) -> int:
+        characters = sum(len(part.text) for event in events for part in event.parts)
+        return characters // 4 + LOGPROB_ITEMS * sum(len(event.logprobs) for event in events)
 
     def frames(self, event: Event) -> Iterable[bytes]:
         if choice := self.chunk_choice(event):
@@ -188,7 +142,8 @@ class ChoicesReply(Reply):
     def _usage(self, event: Event | None = None) -> Json:
         """Of the whole job, or of one choice up to `event`."""
         if event:
-            prompt, output = len(self.job.outputs[event.choice].request.prompt), event.generated
+            prompts, output = self.job.prompts, event.generated
+            prompt = len(prompts[event.choice * len(prompts) // len(self.job.outputs)])
             return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
         usage = self.job.usage
         return {

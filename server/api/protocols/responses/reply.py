@@ -1,25 +1,17 @@
 """The reply of OpenAI's /v1/responses."""
 
 import itertools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from tailrace.server.api.protocols.common import BlocksReply, named_frame
 from tailrace.server.api.protocols.errors import openai_error
+from tailrace.server.api.protocols.reply import BlocksReply, named_frame
+from tailrace.server.api.protocols.tools import Offered, custom_input
 from tailrace.server.text.answer import Block
 from tailrace.server.text.frontend import Job
-from tailrace.server.text.history import read_arguments
 from tailrace.server.text.request import Json, RequestError
 
 ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
-
-
-class WireName(NamedTuple):
-    """What the client calls a tool."""
-
-    name: str
-    namespace: str | None = None
-    custom: bool = False
 
 
 def content_part(block: Block, text: str) -> Json:
@@ -31,24 +23,16 @@ def content_part(block: Block, text: str) -> Json:
 class ResponsesReply(BlocksReply):
     id_prefix = "resp_"
 
-    def __init__(self, job: Job, model: str, settings: Json, names: dict[str, WireName]):
+    def __init__(
+        self, job: Job, model: str, settings: Json, tools: dict[str, Offered], keep: Callable[[Json], None]
+    ):
+        """`keep` gets the last form of the response before the client does."""
         super().__init__(job, model)
-        self._settings, self._names = settings, names
+        self._settings, self._tools, self._keep = settings, tools, keep
         self._numbers = itertools.count()
 
     def whole(self) -> Json:
-        usage, cut = self.job.usage, self.answer.finish == "length"
-        return self._response("incomplete" if cut else "completed") | {
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._item(block, done=True) for block in self.answer.blocks],
-            "usage": {
-                "input_tokens": usage.prompt,
-                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
-                "output_tokens": usage.output,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
-                "total_tokens": usage.prompt + usage.output,
-            },
-        }
+        return self._ended()
 
     def opening(self) -> Iterable[bytes]:
         return [
@@ -65,7 +49,7 @@ class ResponsesReply(BlocksReply):
             yield self._about(block, "output_text.delta", content_index=0, delta=text, logprobs=[])
         elif block.kind == "reasoning":
             yield self._about(block, "reasoning_text.delta", content_index=0, delta=text)
-        elif not self._tool(block).custom:
+        elif not self._is_custom(block):
             yield self._about(block, "function_call_arguments.delta", delta=text)
 
     def close_block(self, block: Block) -> Iterable[bytes]:
@@ -74,7 +58,7 @@ class ResponsesReply(BlocksReply):
             part = item["content"][0]
             yield self._about(block, f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
             yield self._about(block, "content_part.done", content_index=0, part=part)
-        elif self._tool(block).custom:
+        elif self._is_custom(block):
             yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
             yield self._about(block, "custom_tool_call_input.done", input=item["input"])
         else:
@@ -84,24 +68,42 @@ class ResponsesReply(BlocksReply):
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def closing(self) -> Iterable[bytes]:
-        response = self.whole()
+        response = self._ended()
         yield self._event(response["status"], response=response)
 
     def failure(self, error: RequestError) -> bytes:
         """The outer `error` makes the SDK raise; agents read the response's own."""
-        response = self._response("failed") | {"error": {"code": "server_error", "message": str(error)}}
+        response = self._ended({"code": "server_error", "message": str(error)})
         return self._event("failed", response=response, **openai_error(error))
 
     def _response(self, status: str) -> Json:
         head = {"id": self.id, "object": "response", "created_at": self.created, "model": self.model}
-        return head | {"status": status, "error": None, "output": [], "store": False} | self._settings
+        return head | {"status": status, "error": None, "output": []} | self._settings
 
-    def _tool(self, block: Block) -> WireName:
-        return self._names.get(block.name) or WireName(block.name)
+    def _ended(self, error: Json | None = None) -> Json:
+        """A stream that its user stopped is kept too, as the client will refer to the items that it saw."""
+        usage, cut = self.job.usage, self.answer.finish == "length"
+        response = self._response("failed" if error else "incomplete" if cut else "completed") | {
+            "error": error,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [self._item(block, done=True) for block in self.answer.blocks],
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.output,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.output,
+            },
+        }
+        self._keep(response)
+        return response
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name].definition.custom
 
     def _item(self, block: Block, done: bool) -> Json:
         text = block.text if done else ""
-        cut = self.answer.finish == "length" and block is self.answer.blocks[-1]
+        cut = self.answer.finish in ("length", None) and block is self.answer.blocks[-1]
         status = "in_progress" if not done else "incomplete" if cut else "completed"
         item: Json = {"id": ID_PREFIXES[block.kind] + block.id, "status": status}
         if block.kind != "call":
@@ -112,12 +114,11 @@ class ResponsesReply(BlocksReply):
                 else {"type": "reasoning", "summary": []}
             )
             return item | own
-        tool = self._tool(block)
-        item |= {"call_id": f"call_{block.id}", "name": tool.name}
-        if tool.namespace:
-            item["namespace"] = tool.namespace
-        if tool.custom:
-            return item | {"type": "custom_tool_call", "input": str(read_arguments(text).get("input", text))}
+        item |= {"call_id": f"call_{block.id}", "name": block.name}
+        if (tool := self._tools.get(block.name)) and tool.namespace:
+            item |= {"name": tool.definition.name, "namespace": tool.namespace}
+        if self._is_custom(block):
+            return item | {"type": "custom_tool_call", "input": custom_input(text)}
         return item | {"type": "function_call", "arguments": text}
 
     def _about(self, block: Block, event: str, **fields: Any) -> bytes:
