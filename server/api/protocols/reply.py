@@ -38,7 +38,7 @@ def named_frame(data: Json) -> bytes:
 class Reply(ABC):
     """A job in one protocol's words: whole, or as server-sent events."""
 
-    id_prefix: ClassVar[str]
+    id_prefix: str
     keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
 
     def __init__(self, job: Job, model: str):

@@ -7,6 +7,7 @@ from pydantic import Field, PrivateAttr, TypeAdapter
 from pydantic_core import from_json, to_json
 
 from tailrace.server.api.protocols.body import GenerationBody, OutputFormat, TokenLimit, max_tokens_field
+from tailrace.server.api.protocols.responses.ids import conversation_digest, digest_in
 from tailrace.server.api.protocols.responses.items import (
     Item,
     Items,
@@ -49,6 +50,7 @@ class ResponsesBody(GenerationBody, ToolFields):
         ("background", "conversation", "prompt", "prompt_logprobs", "top_logprobs")
     )
     _store: ResponseStore = PrivateAttr(default_factory=ResponseStore)
+    _digest: str = PrivateAttr()
     _asked: list[bytes] = PrivateAttr()  # the messages, to be stored with the response
 
     def use(self, store: ResponseStore) -> None:
@@ -57,6 +59,9 @@ class ResponsesBody(GenerationBody, ToolFields):
     def generation(self) -> Generation:
         messages = self._messages()
         self._asked = list(map(to_json, messages)) if self.store else []
+        question = next((message["content"] for message in messages if message["role"] == "user"), None)
+        previous = self.previous_response_id
+        self._digest = digest_in(previous) if previous else conversation_digest(question)
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         conversation = Conversation(
             system + messages,
@@ -81,7 +86,7 @@ class ResponsesBody(GenerationBody, ToolFields):
             if self.store:
                 self._store.add(response, self._asked)
 
-        return ResponsesReply(job, model, settings, offered(self.tools), keep)
+        return ResponsesReply(job, model, self._digest, settings, offered(self.tools), keep)
 
     def _messages(self) -> list[Json]:
         """Those of the previous response, and then the input, with its references looked up."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from tailrace.server.api.protocols.errors import openai_error
 from tailrace.server.api.protocols.reply import BlocksReply, named_frame
+from tailrace.server.api.protocols.responses.ids import PREFIX
 from tailrace.server.api.protocols.tools import Offered, custom_input
 from tailrace.server.text.answer import Block
 from tailrace.server.text.frontend import Job
@@ -21,12 +22,17 @@ def content_part(block: Block, text: str) -> Json:
 
 
 class ResponsesReply(BlocksReply):
-    id_prefix = "resp_"
-
     def __init__(
-        self, job: Job, model: str, settings: Json, tools: dict[str, Offered], keep: Callable[[Json], None]
+        self,
+        job: Job,
+        model: str,
+        digest: str,
+        settings: Json,
+        tools: dict[str, Offered],
+        keep: Callable[[Json], None],
     ):
         """`keep` gets the last form of the response before the client does."""
+        self.id_prefix = PREFIX + digest
         super().__init__(job, model)
         self._settings, self._tools, self._keep = settings, tools, keep
         self._numbers = itertools.count()
