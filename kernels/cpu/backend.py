@@ -26,12 +26,12 @@ from tailrace.kernels.interface import (
     Linear,
     Matrix,
     Norm,
+    Pooling,
     Quantization,
     Replay,
     SamplingBatch,
     Scores,
 )
-from tailrace.kernels.interface.operands import Pooling
 
 
 class CpuKernels(Kernels, Launcher):

@@ -6,7 +6,7 @@ import numpy as np
 
 from tailrace.kernels.cpu.native import Address, Floats, Ints, Native
 from tailrace.kernels.cpu.vector import LANES, fma, load_some, maximum, store_some
-from tailrace.kernels.interface.operands import Pooling
+from tailrace.kernels.interface import Pooling
 
 POOLINGS = get_args(Pooling)
 MEAN, MEAN_SQRT_LEN, WEIGHTED_MEAN, MAX, FIRST, LAST = range(len(POOLINGS))

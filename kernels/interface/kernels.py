@@ -85,9 +85,9 @@ class Kernels(ABC):
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """x[rows]."""
 
+    @abstractmethod
     def pool(self, x: Tensor, pooling: Pooling, starts: Tensor, ends: Tensor) -> Tensor:
         """One float32 row for each x[start:end], and zeros for an empty one. The bounds are int32."""
-        raise NotImplementedError
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """The parts' columns, side by side."""
@@ -124,9 +124,9 @@ class Kernels(ABC):
         bidirectional attention never has, each sequence is a whole text.
         """
 
+    @abstractmethod
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
         """Only norms, rotates and stores keys and values: an encoder's, for a cross attention."""
-        raise NotImplementedError
 
     @abstractmethod
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:

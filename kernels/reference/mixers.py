@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface import PAGE_SIZE, Attention, Batch, DeltaNet
-from tailrace.kernels.interface.operands import Pooling
+from tailrace.kernels.interface import PAGE_SIZE, Attention, Batch, DeltaNet, Pooling
 from tailrace.kernels.reference.pointwise import normalize
 
 

@@ -20,12 +20,12 @@ from tailrace.kernels.interface import (
     Linear,
     Matrix,
     Norm,
+    Pooling,
     Quantization,
     Replay,
     SamplingBatch,
     Scores,
 )
-from tailrace.kernels.interface.operands import Pooling
 from tailrace.kernels.triton import pointwise, sampling, weights
 from tailrace.kernels.triton.attention import attend
 from tailrace.kernels.triton.attention_plan import Planner

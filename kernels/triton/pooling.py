@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.kernels.interface.operands import Pooling
+from tailrace.kernels.interface import Pooling
 from tailrace.kernels.triton.gpu import Gpu, await_inputs
 
 COLUMNS = 128

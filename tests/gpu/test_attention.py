@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from tailrace.kernels.interface import PAGE_SIZE, Attention
+from tailrace.kernels.triton import attention_plan
 from tailrace.kernels.triton.attention_plan import NO_WINDOW, SHORT_QUERY, PlanShape, make_plan
 from tailrace.server.engine.startup.self_check import deviation, noise, ragged_batch
+from tests.kernels.backends import TRITON_DEVICE
 
 
 def page_tables(spans, shared):
@@ -23,7 +25,7 @@ def page_tables(spans, shared):
 
 def plan_of(kernels, spans, shared, shape):
     tables = page_tables(spans, shared)
-    batch = ragged_batch(spans, tables, kernels.device, padding=3)
+    batch = ragged_batch(spans, tables, TRITON_DEVICE, padding=3)
     plan = make_plan(kernels.gpu, batch, shape)
     _, tasks, merges, partials = plan.totals.tolist()
     assert tasks <= len(plan.tasks) and merges <= len(plan.merges) and partials <= plan.partials
@@ -64,6 +66,17 @@ def test_tasks_cover_each_visible_key_once_within_the_bounds(kernels, seed):
                     covered = visible.stop
             assert covered == position + 1
     assert not reads and sorted(partials) == list(range(len(partials)))
+
+
+def test_the_layers_of_an_unrecorded_step_share_one_plan(kernels, monkeypatch):
+    kernels, made = kernels.kernels, []
+    monkeypatch.setattr(attention_plan, "make_plan", lambda *args: made.append(args) or make_plan(*args))
+    layer = Attention(1, 1, 16, 0.25)
+    for step in 1, 2:
+        batch = ragged_batch([range(step)], [[1]], kernels.device)
+        for _ in range(3):
+            kernels.attention(noise(kernels, step + 1, 48), layer, kernels.new_cache(layer, 2), batch)
+        assert len(made) == step
 
 
 def test_one_long_context_fills_the_gpu(kernels):
