@@ -1,10 +1,10 @@
-"""A model's folder, checked against its own config before anything is loaded."""
+"""A model's folder or file, checked against its own config before anything is loaded."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from math import ceil, prod
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,17 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
+from tailrace.kernels.interface import Band
 from tailrace.models.config import Config, read_config
 from tailrace.models.errors import CheckpointError, brief
 from tailrace.models.folder import read_json
+from tailrace.models.formats.gguf.config import gguf_config
+from tailrace.models.formats.gguf.header import Header
+from tailrace.models.formats.gguf.tensors import GgufTensors
+from tailrace.models.formats.quantized import QuantizedTensors
+from tailrace.models.formats.stored import StoredMatrix, Tensors
 from tailrace.models.spec import ModelSpec, find
-from tailrace.models.storage import FP8_SCALES, RandomTensors, TensorFiles
+from tailrace.models.storage import RandomTensors, TensorFiles
 from tailrace.models.weights import Projection, Weight
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -34,35 +40,46 @@ BAD_VALUE = (
 
 
 class Checkpoint:
-    """With `dummy`, only config.json is read, and the weights are random."""
+    """With `dummy`, only the config is read, and the weights are random."""
 
-    def __init__(self, folder: str | Path, dummy: bool = False, overrides: Mapping[str, Any] | None = None):
-        folder = Path(folder)
+    def __init__(self, path: str | Path, dummy: bool = False, overrides: Mapping[str, Any] | None = None):
+        path = Path(path)
+        source = path if path.is_file() else path / "config.json"
         try:
-            config = read_config(read_json(folder / "config.json"), overrides or {})
-            files = None if dummy else TensorFiles(folder, config.fp8_block)
+            config, files = (_open_gguf if path.is_file() else _open_folder)(path, dummy, overrides or {})
             family = config.family(config.text, files.entries if files else ())
             self.spec = family.spec()
         except BAD_VALUE as error:
             cause = f"{brief(error)} is missing" if isinstance(error, KeyError) else brief(error)
-            raise CheckpointError(f"{folder / 'config.json'} has an invalid value: {cause}.") from error
+            raise CheckpointError(f"{source} has an invalid value: {cause}.") from error
 
         self.dtype: torch.dtype = config.text.dtype if config.text.dtype in FLOATS else torch.float32
-        self.tensors = files or RandomTensors(self.dtype)
+        mxfp4_experts = config.quantization.get("quant_method") == "mxfp4"
+        self.tensors = files or RandomTensors(find(self.spec, Weight), self.dtype, mxfp4_experts)
         if files:
-            _check_weights(self.spec, files, config, family.unused())
+            _check_weights(self.spec, files, config, family.unused(), source.name)
             self.dtype = _stored_dtype(self.spec, files)
         if config.text.tie_word_embeddings and not self.spec.tied:
             self._tie_equal_head()
-        self.parameter_count = sum(
-            prod(shape) * (2 if name.endswith("_blocks") else 1)
-            for name, shape in stored_shapes(self.spec).items()
-            if not name.endswith("_scales")
-        )
+        self.parameter_count = sum(map(prod, stored_shapes(self.spec).values()))
 
     def read(self, weight: Weight) -> Tensor:
-        """The result may be a view of a mapped file: copy it to keep it."""
-        return weight.view(self.tensors.read(weight) if weight.name else torch.ones(weight.stored_shape))
+        """As floats. The result may be a view of a mapped file: copy it to keep it."""
+        stored = self.tensors.read(weight) if weight.name else torch.ones(weight.stored_shape)
+        if isinstance(stored, StoredMatrix):
+            stored = stored.widened().T if _transposed(weight) else stored.widened()
+        return weight.view(stored)
+
+    def band(self, weight: Weight) -> Band:
+        """Rows of a matrix, as floats or as packed as the checkpoint has them."""
+        stored = self.tensors.read(weight) if weight.name else None
+        if isinstance(stored, StoredMatrix) and (selection := weight.selection()):
+            return stored.band(selection.outputs, selection.inputs)
+        return (weight.view(stored) if isinstance(stored, Tensor) else self.read(weight)).flatten(0, -2)
+
+    def packed_bits(self, weight: Weight) -> float:
+        """What each of its values takes, scales included, or 0 if they are floats."""
+        return self.tensors.entries[weight.name].packed_bits if weight.name else 0
 
     def _tie_equal_head(self) -> None:
         """A tied head was saved too. As in transformers, it is used only if it differs from the embedding."""
@@ -73,31 +90,47 @@ class Checkpoint:
         self.tensors.close()
 
 
+def _open_folder(folder: Path, dummy: bool, overrides: Mapping[str, Any]) -> tuple[Config, Tensors | None]:
+    stated = read_json(folder / "config.json")
+    if (older := folder / "quantize_config.json").is_file():  # AutoGPTQ wrote only this one
+        stated.setdefault("quantization_config", {"quant_method": "gptq"} | read_json(older))
+    config = read_config(stated, overrides)
+    if dummy:
+        return config, None
+    files = TensorFiles(folder)
+    return config, QuantizedTensors(files, config.quantization) if config.quantization else files
+
+
+def _open_gguf(file: Path, dummy: bool, overrides: Mapping[str, Any]) -> tuple[Config, Tensors | None]:
+    header = Header(file)
+    config = read_config(gguf_config(header), overrides)
+    return config, None if dummy else GgufTensors(header, config)
+
+
 def stored_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     return {weight.name: weight.stored_shape for weight in find(spec, Weight) if weight.name}
 
 
-def _check_weights(spec: ModelSpec, files: TensorFiles, config: Config, unused: list[str]) -> None:
-    """Every weight that the spec names is there in the right shape and type, and nothing else is."""
-    expected = stored_shapes(spec)
-    for name, shape in list(expected.items()):
-        if name not in files.entries:
-            continue
-        dtype = files.entries[name].dtype
-        if dtype == torch.float8_e4m3fn and config.fp8_block and len(shape) > 1:
-            blocks = (ceil(size / block) for size, block in zip(shape[-2:], config.fp8_block, strict=True))
-            expected[name + FP8_SCALES] = (*shape[:-2], *blocks)
-        elif dtype not in ((torch.uint8,) if name.endswith(("_blocks", "_scales")) else FLOATS):
-            raise CheckpointError(f"The weight {name} is stored as {dtype}, which is not supported.")
+def _transposed(weight: Weight) -> bool:
+    selection = weight.selection()
+    return bool(selection and selection.transposed)
 
+
+def _check_weights(spec: ModelSpec, files: Tensors, config: Config, unused: list[str], source: str) -> None:
+    """Every weight that the spec names is there in the right shape and type, and nothing else is."""
+    expected = {weight.name: weight for weight in find(spec, Weight) if weight.name}
     if missing := [name for name in expected if name not in files.entries]:
         raise CheckpointError(f"The checkpoint lacks the weight {_some(missing)}.")
-    for name, shape in expected.items():
-        entry = files.entries[name]
+    for name, weight in expected.items():
+        entry, shape = files.entries[name], weight.stored_shape
+        if entry.dtype not in (*FLOATS, None):
+            raise CheckpointError(f"The weight {name} is stored as {entry.dtype}, which is not supported.")
+        if entry.by_rows and len(shape) > 1 and _transposed(weight):
+            shape = (*shape[:-2], shape[-1], shape[-2])
         if entry.shape != shape:
             raise CheckpointError(
                 f"The weight {entry.full_name} has shape {list(entry.shape)}, "
-                f"but config.json implies {list(shape)}."
+                f"but {source} implies {list(shape)}."
             )
     ignored = re.compile("|".join([BUFFERS, *unused]))
     left_over = [
@@ -106,16 +139,23 @@ def _check_weights(spec: ModelSpec, files: TensorFiles, config: Config, unused: 
         if name not in expected
         and not ignored.search(name)
         and (not config.multimodal or "language_model" in entry.full_name)
+        and not _is_zero_bias(files, name)
     ]
     if left_over:
-        raise CheckpointError(f"config.json describes no place for the weight {_some(left_over)}.")
+        raise CheckpointError(f"{source} describes no place for the weight {_some(left_over)}.")
+
+
+def _is_zero_bias(files: Tensors, name: str) -> bool:
+    """AutoGPTQ saved one with every matrix."""
+    bias = files.read(Weight(name, files.entries[name].shape)) if name.endswith(".bias") else None
+    return isinstance(bias, Tensor) and not bias.any()
 
 
 def _some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def _stored_dtype(spec: ModelSpec, files: TensorFiles) -> torch.dtype:
+def _stored_dtype(spec: ModelSpec, files: Tensors) -> torch.dtype:
     """The type of most values in the matrices, whatever the config claims. Small tensors may be wider."""
     values: Counter[torch.dtype] = Counter()
     for weight in find(tuple(find(spec, Projection)), Weight):

@@ -7,6 +7,7 @@ from transformers import AutoConfig
 
 from tailrace.models.errors import CheckpointError
 from tailrace.models.families import FAMILIES, MULTIMODAL, Family
+from tailrace.models.formats.quantized import refuse_unsupported
 
 # LlamaConfig imports torch.distributed and sympy, a large part of start-up. Granite's has the same defaults.
 PARSED_AS = {"llama": "granite"}
@@ -17,7 +18,7 @@ class Config(NamedTuple):
     family: type[Family]
     text: Any  # transformers' config of the language model
     multimodal: bool
-    fp8_block: tuple[int, int] | None
+    quantization: dict[str, Any]  # which the family never sees
 
 
 def read_config(stated: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
@@ -37,10 +38,11 @@ def read_config(stated: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
         raise CheckpointError(
             f"The model type {model_type!r} is not supported (only {', '.join(sorted(FAMILIES))})."
         )
-    fp8_block = _fp8_block(text.get("quantization_config"), model_type)
-    values = {key: value for key, value in text.items() if key != "model_type"}
+    if quantization := text.get("quantization_config") or {}:
+        refuse_unsupported(quantization)
+    values = {key: value for key, value in text.items() if key not in ("model_type", "quantization_config")}
     parsed = AutoConfig.for_model(PARSED_AS.get(model_type, model_type), **values)
-    return Config(FAMILIES[model_type], parsed, multimodal, fp8_block)
+    return Config(FAMILIES[model_type], parsed, multimodal, quantization)
 
 
 def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -61,18 +63,3 @@ def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
 
 def _unscaled(rope: dict[str, Any]) -> dict[str, Any]:
     return {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-
-
-def _fp8_block(quantization: dict[str, Any] | None, model_type: str) -> tuple[int, int] | None:
-    if not quantization:
-        return None
-    method = quantization.get("quant_method")
-    if method == "mxfp4" and model_type == "gpt_oss":
-        return None
-    if method == "fp8" and quantization.get("weight_block_size"):
-        rows, columns = quantization["weight_block_size"]
-        return rows, columns
-    raise CheckpointError(
-        f"This checkpoint's {method!r} quantization is not supported (only block-scaled FP8, and gpt-oss's "
-        "MXFP4); use the original checkpoint with --quantization int8 or int4."
-    )

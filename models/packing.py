@@ -1,23 +1,19 @@
 """Decides the form that each matrix takes in memory, and has a back end pack it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor
 
 from tailrace.kernels.interface import (
     Kernels,
     Linear,
     Matrix,
-    Mxfp4,
     Quantization,
 )
 from tailrace.kernels.interface.quantize import INT4_GROUP, MXFP4_GROUP
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.spec import ModelSpec, find
-from tailrace.models.storage import temporary
-from tailrace.models.weights import MatrixSpec, Projection, Weight
+from tailrace.models.weights import MatrixSpec, Projection
 
 Progress = Callable[[float], object]
 
@@ -67,12 +63,5 @@ def pack_matrices(
 
 
 def read_matrix(checkpoint: Checkpoint, spec: MatrixSpec) -> Matrix:
-    def stack(weights: Sequence[Weight], last_row_dim: int = -2) -> Tensor:
-        bands = [checkpoint.read(weight).flatten(0, last_row_dim) for weight in weights]
-        if len(bands) == 1:
-            return bands[0]
-        dtype = reduce(torch.promote_types, (band.dtype for band in bands))
-        return torch.cat(bands, out=temporary(sum(map(len, bands)), *bands[0].shape[1:], dtype=dtype))
-
-    weight = Mxfp4(stack(spec.bands), stack(spec.exponents)) if spec.exponents else stack(spec.bands)
-    return Matrix(weight, stack(spec.biases, -1) if spec.biases else None)
+    bias = torch.cat([checkpoint.read(bias).flatten() for bias in spec.biases]) if spec.biases else None
+    return Matrix([checkpoint.band(weight) for weight in spec.bands], bias)

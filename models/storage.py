@@ -4,10 +4,8 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable
-from math import prod
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -15,71 +13,64 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tailrace.kernels.interface.packed import Packed
 from tailrace.models.errors import CheckpointError, brief, damaged
 from tailrace.models.folder import weight_files
+from tailrace.models.formats import mxfp4
+from tailrace.models.formats.stored import Entry, Index, StoredMatrix
 from tailrace.models.weights import Weight
 
 # Whether these begin a name depends only on which class saved the checkpoint.
-WRAPPERS = re.compile(r"^((model|language_model|transformer|gpt_neox|decoder)\.)+")
+WRAPPERS = re.compile(
+    r"^((model|language_model|transformer|gpt_neox|decoder|bert|roberta|distilbert|mpnet)\.)+"
+)
 DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
 }
-FP8_SCALES = "_scale_inv"
+DENSE_MODULES = "[0-9]_Dense"  # sentence-transformers' layers after pooling, each with a file of its own
 # Pages of a mapped file count as the process's memory until it is closed.
 MAPPED_SHARE = 0.04
 
 
-def temporary(*shape: int, dtype: torch.dtype) -> Tensor:
-    """NumPy's memory. glibc does not reuse torch's aligned blocks, so each layer would leave one resident."""
-    return torch.from_numpy(np.empty(prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
-
-
-class Entry(NamedTuple):
-    file: Path
-    full_name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype | str  # a string names a type that no weight may have
-
-
 class TensorFiles:
-    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None):
+    def __init__(self, folder: Path):
         files = [folder / name for name in weight_files(folder, os.listdir(folder), str(folder))]
+        for module in sorted(folder.glob(DENSE_MODULES)):
+            files += [module / name for name in weight_files(module, os.listdir(module), str(module))]
         self.entries: dict[str, Entry] = {}
-        self._fp8_block = fp8_block
+        self._files: dict[str, Path] = {}
         self._readers: dict[Path, Callable[[str], Tensor]] = {}
         self._unmappable: set[Path] = set()
         self._mapped_bytes = 0
         for file in files:
+            prefix = "" if file.parent == folder else f"{file.parent.name}."
             for entry in self._list(file):
-                if self.entries.setdefault(WRAPPERS.sub("", entry.full_name), entry) is not entry:
+                name = prefix + WRAPPERS.sub("", entry.full_name)
+                if name in self.entries:
                     raise CheckpointError(f"The checkpoint holds the weight {entry.full_name} twice.")
+                self.entries[name], self._files[name] = entry, file
         self._mapped_limit = MAPPED_SHARE * sum(file.stat().st_size for file in files)
         self.close()
 
     def read(self, weight: Weight) -> Tensor:
         assert weight.name
-        tensor = self._map(weight.name, weight.expert)
-        if tensor.dtype == torch.float8_e4m3fn and self._fp8_block:
-            rows, columns = self._fp8_block
-            scales = self._map(weight.name + FP8_SCALES, weight.expert).float()
-            tensor = temporary(*tensor.shape, dtype=torch.float32).copy_(tensor)
-            for band, row in zip(tensor.split(rows), scales, strict=True):
-                band *= row.repeat_interleave(columns)[: band.shape[1]]
-        return tensor
+        return self.map(weight.name, weight.expert)
 
     def close(self) -> None:
-        """Tensors that are still in use keep their file mapped. The next read opens it again."""
         self._readers.clear()
 
-    def _map(self, name: str, expert: int | None) -> Tensor:
+    def map(self, name: str, expert: int | None) -> Tensor:
         if self._mapped_bytes > self._mapped_limit:
             self._readers = {file: read for file, read in self._readers.items() if file in self._unmappable}
             self._mapped_bytes = 0
-        file, full_name, *_ = self.entries[name]
+        file, full_name = self._files[name], self.entries[name].full_name
         if file not in self._readers:
             safe = file.suffix == ".safetensors"
             self._readers[file] = (
@@ -94,11 +85,11 @@ class TensorFiles:
         try:
             if file.suffix != ".safetensors":
                 tensors = self._unpickle(file).items()
-                return [Entry(file, name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
+                return [Entry(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
             with safe_open(file, "pt") as opened:
                 parts = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
                 return [
-                    Entry(file, name, tuple(part.get_shape()), DTYPES.get(part.get_dtype(), part.get_dtype()))
+                    Entry(name, tuple(part.get_shape()), DTYPES.get(part.get_dtype(), part.get_dtype()))
                     for name, part in parts.items()
                 ]
         except pickle.UnpicklingError as error:
@@ -122,21 +113,31 @@ class TensorFiles:
 class RandomTensors:
     """Weights for benchmarks. They cost nothing: every row is a view of one run of random numbers."""
 
-    def __init__(self, dtype: torch.dtype):
-        noise = torch.randn(2**20, generator=torch.Generator().manual_seed(0))
-        self._floats = (noise * 0.02).to(dtype)
-        self._codes = (noise * 1000).int().to(torch.uint8)
+    def __init__(self, weights: Iterable[Weight], dtype: torch.dtype, mxfp4_experts: bool):
+        self._noise = (torch.randn(2**20, generator=torch.Generator().manual_seed(0)) * 0.02).to(dtype)
+        self.entries: dict[str, Entry] = {}
+        for weight in weights:
+            packed = mxfp4_experts and len(weight.stored_shape) == 3
+            if weight.name:
+                self.entries[weight.name] = Entry(
+                    weight.name, weight.stored_shape, dtype, mxfp4.BITS * packed
+                )
 
-    def read(self, weight: Weight) -> Tensor:
+    def read(self, weight: Weight) -> Tensor | StoredMatrix:
         assert weight.name
         shape = weight.stored_shape[weight.expert is not None :]
-        if weight.name.endswith("_scales"):
-            return torch.tensor(120, dtype=torch.uint8).expand(shape)
         if len(shape) == 1 and not weight.name.endswith("bias"):
-            return torch.ones(shape, dtype=self._floats.dtype)
-        run = self._codes if weight.name.endswith("_blocks") else self._floats
-        start = crc32(f"{weight.name}{weight.expert}".encode()) % (len(run) - sum(shape))
-        return run.as_strided(shape, (1,) * len(shape), start)
+            return torch.ones(shape, dtype=self._noise.dtype)
+        start = crc32(f"{weight.name}{weight.expert}".encode()) % (len(self._noise) - sum(shape))
+        values = self._noise.as_strided(shape, (1,) * len(shape), start)
+        if not self.entries[weight.name].packed_bits:
+            return values
+
+        def decode(rows: Index) -> Packed:
+            codes = (values.T[rows] * 1e4).int().to(torch.uint8).numpy() & 15
+            return mxfp4.mxfp4(codes, np.full((len(codes), shape[0] // mxfp4.GROUP), 120))
+
+        return StoredMatrix((shape[1], shape[0]), decode)
 
     def close(self) -> None:
         pass

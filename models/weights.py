@@ -6,12 +6,19 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from math import prod
 from operator import itemgetter
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tailrace.kernels.interface import IDENTITY, Activation
+
+
+class Selection(NamedTuple):
+    outputs: np.ndarray
+    inputs: np.ndarray
+    transposed: bool  # the family expects it stored as [inputs, outputs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +34,19 @@ class Weight:
     def shape(self) -> torch.Size:
         hollow = torch.ones(()).expand(self.stored_shape)
         return self.view(hollow if self.expert is None else hollow[0]).shape
+
+    def selection(self) -> Selection | None:
+        """The rows and columns of a stored matrix that the view takes, or None if it computes anything."""
+        shape = self.stored_shape[-2:]
+        grids = torch.arange(shape[0])[:, None].expand(shape), torch.arange(shape[1]).expand(shape)
+        first, second = map(self.view, grids)
+        if first.untyped_storage().data_ptr() != grids[0].untyped_storage().data_ptr():
+            return None
+        transposed = first.stride(-1) > second.stride(-1)
+        outputs, inputs = (second, first) if transposed else (first, second)
+        return Selection(
+            outputs[..., 0].flatten().numpy(), inputs[(0,) * (inputs.ndim - 1)].numpy(), transposed
+        )
 
     def then(self, change: Callable[[Tensor], Tensor]) -> "Weight":
         return replace(self, view=lambda stored: change(self.view(stored)))

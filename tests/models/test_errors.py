@@ -17,8 +17,8 @@ NORM = "model.layers.1.input_layernorm.weight"
     [
         ("llama", {"model_type": "mamba"}, "'mamba' is not supported"),
         ("llama", {"model_type": None}, "None is not supported"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "'awq' quantization"),
-        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "only block-scaled FP8"),
+        ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' quantization"),
+        ("llama", {"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "awq with 'gemv'"),
         ("llama", {"rope_parameters": {"rope_type": "spiral"}}, "RoPE of type 'spiral'"),
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ("llama", {"head_dim": 17}, "17"),
@@ -55,7 +55,7 @@ def test_config_values(edited, family, changes, cause):
             "no place for the weight score.weight.",
         ),
         (lambda tensors: tensors.update({"norm.weight": tensors[NORM]}), "norm.weight twice"),
-        (lambda tensors: tensors.update({NORM: tensors[NORM].to(torch.int8)}), "stored as I8"),
+        (lambda tensors: tensors.update({NORM: tensors[NORM].to(torch.int8)}), "stored as torch.int8"),
     ],
 )
 def test_weights(edited, change, cause):
