@@ -179,13 +179,15 @@ class Tile(NamedTuple):
 
 
 def choose_tile(gpu: Gpu, short: bool, columns: int, itemsize: int) -> Tile:
-    """Hopper's matrix units take 64 slots at a time. Decoding fills few, but waits for memory anyway."""
+    """Decoding fills few slots. Hopper's matrix units take 64 anyway; elsewhere they cost registers."""
     keys = min(max(16_384 // (columns * itemsize), 16), 64)
     if itemsize == 4:
         return Tile(32 if columns <= 64 else 16, min(keys, 32), 4, 2 if columns <= 256 else 1)
     # A page's number is loaded before its keys, so five stages keep two blocks of keys in flight.
     if columns > 256:
         return Tile(16, keys, 4, 5)
+    if short and gpu.generation != 9:
+        return Tile(32, keys, 4, 5)
     if columns == 256 and gpu.shared_bytes < 160_000:
         return Tile(64, keys, 4, 3)
     return Tile(64, keys, 4, 5) if short else Tile(128, keys, 8, 5)

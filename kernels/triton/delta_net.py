@@ -151,11 +151,12 @@ def delta_net(
     shape["KEYS"] = max(triton.next_power_of_2(layer.key_size), 16)
     out = x.new_zeros(rows, heads * layer.value_size, dtype=dtype)
 
-    def carry(mixers: Tensor | None) -> None:
+    def carry(mixers: Tensor | None, warps: int = 4) -> None:
         gpu.launch(
             delta_kernel, (triton.cdiv(layer.value_size, VALUES.value), heads, len(batch.starts) - 1),
             out, state, mixers, *inputs, batch.starts, batch.positions, tables, tables.stride(0), **shape,
-            VALUE_SIZE=layer.value_size, STATE=layer.state_size, SHORT=SHORT_QUERY,  num_stages=2,
+            VALUE_SIZE=layer.value_size, STATE=layer.state_size, SHORT=SHORT_QUERY,
+            num_warps=warps, num_stages=2,
         )  # fmt: skip
 
     carry(None)
@@ -163,5 +164,7 @@ def delta_net(
         chunks = triton.cdiv(rows, CHUNK.value)
         mixers = mixed.new_empty(chunks * CHUNK.value, heads, 2, CHUNK.value)
         gpu.launch(chunk_kernel, (chunks, heads), mixers, *inputs, rows, batch.sequences, **shape)
-        carry(mixers)
+        # Triton 3.6 and 3.7 compile a race into such a recurrence in Blackwell's tensor memory, which they
+        # use only from four warps up (flash-linear-attention issue 945).
+        carry(mixers, warps=2 if gpu.generation in (10, 11) else 4)
     return out
