@@ -3,6 +3,8 @@
 import asyncio
 import json
 import re
+import sys
+from pathlib import Path
 from typing import Literal
 
 import agents
@@ -13,10 +15,13 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+from tests.clients.isolation import run_isolated
+from tests.programs import missing, program
 from tests.servers import running_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEY = "secret"
+CLIENTS = Path(__file__).parents[1] / "clients"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
 GREEDY = {"model": MODEL, "temperature": 0}
@@ -169,3 +174,39 @@ def test_langchain(url, monkeypatch):
         ToolMessage("Sunny.", tool_call_id=call.tool_calls[0]["id"]),
     ]
     assert model.invoke(history).text
+
+
+def test_the_jdks_http_client(url):
+    body = json.dumps(GREEDY | {"messages": QUESTION, "max_tokens": 16})
+    printed = run_isolated(url, program("java"), CLIENTS / "JdkClient.java", KEY, body)
+    with_length, chunked, *events, done = filter(None, printed.splitlines())
+    [text] = {json.loads(whole)["choices"][0]["message"]["content"] for whole in (with_length, chunked)}
+    deltas = (json.loads(event[6:])["choices"][0]["delta"] for event in events if event.startswith("data: "))
+    assert "Paris" in text and text == "".join(delta.get("content", "") for delta in deltas)
+    assert done == "data: [DONE]"
+
+
+def test_litellm_falls_back_when_the_context_overflows(url):
+    env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+    results = json.loads(
+        run_isolated(url, sys.executable, CLIENTS / "litellm_client.py", KEY, MODEL, env=env)
+    )
+    assert len(results) == 4
+    for whole, streamed, overflowed in results.values():
+        assert "Paris" in whole and streamed == whole and overflowed == "From the fallback."
+
+
+def test_pydantic_ai_has_the_same_conversation_in_each_protocol(url):
+    results = json.loads(run_isolated(url, sys.executable, CLIENTS / "pydantic_ai_client.py", KEY, MODEL))
+    assert results["stored responses"] == results["responses"]
+    for result in results.values():
+        assert len(result["asked"]) == 1 and result["city"] in ("Paris", "Oslo") and result["text"]
+
+
+def test_vercels_sdk_refers_to_stored_items_in_its_second_turn(url):
+    if not (CLIENTS / "node_modules").is_dir():
+        missing("needs `npm ci --prefix tests/clients`")
+    results = json.loads(run_isolated(url, program("node"), CLIENTS / "vercel_client.js", KEY, MODEL))
+    responses, chat = results["responses"], results["chat"]
+    assert responses["references"] == 1 and len(responses["asked"]) == 1 and responses["text"]
+    assert responses | {"references": 0} == chat
