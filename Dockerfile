@@ -35,7 +35,7 @@ VOLUME ["/cache/models", "/cache/kernels"]
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30m \
     CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
-ENTRYPOINT ["tailrace", "serve", "--host", "0.0.0.0"]
+ENTRYPOINT ["tailrace", "serve", "--host", "0.0.0.0", "--require-api-key"]
 CMD ["HuggingFaceTB/SmolLM2-360M-Instruct"]
 
 FROM runtime AS cpu

@@ -1,5 +1,7 @@
 # docker compose -f deploy/compose.yaml up                             on CPUs
 # docker compose -f deploy/compose.yaml -f deploy/compose.gpu.yaml up  on an NVIDIA GPU
+#
+# Without TAILRACE_API_KEY, each start makes a key and prints it: docker compose logs tailrace
 name: tailrace
 
 services:

@@ -52,10 +52,13 @@ spec:
             - {name: models, mountPath: /cache/models}
             - {name: kernels, mountPath: /cache/kernels}
             - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: models, emptyDir: {}}  # a persistent claim saves the download on each new pod
         - {name: kernels, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        - name: shm  # tensor-parallel ranks talk through shared memory, and a pod has only 64 MB of it
+          emptyDir: {medium: Memory, sizeLimit: 1Gi}
 ---
 apiVersion: v1
 kind: Service

@@ -39,8 +39,7 @@ class Routes:
         self._check_ability(body)
         if isinstance(body, ResponsesBody):
             body.use(self.stores[tenant])
-        generation = await self._service.offload(lambda _: body.generation(), tenant)
-        return body.reply(await self._service.prepare(generation, tenant), model)
+        return body.reply(await self._service.prepare(body.generation, tenant), model)
 
     async def answer(self, body: ModelBody, model: str, tenant: int = 0) -> Whole:
         """Cancelling this stops the work."""

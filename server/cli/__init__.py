@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -12,20 +14,30 @@ from tailrace.server.cli.bench import bench
 from tailrace.server.cli.chat import chat
 from tailrace.server.cli.perplexity import perplexity
 from tailrace.server.cli.serve import serve
+from tailrace.server.cli.vllm_flags import VllmCommand
 from tailrace.server.messages import EngineError
 
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
 for command in (serve, chat, batch, perplexity, bench):
-    app.command()(command)
+    app.command(cls=VllmCommand)(command)
+
+
+def print_version(asked: bool) -> None:
+    if asked:
+        print(f"tailrace {metadata.version('tailrace')}")
+        raise typer.Exit
 
 
 @app.callback()
-def tailrace() -> None:
+def tailrace(
+    version: Annotated[
+        bool, typer.Option("--version", "-v", callback=print_version, help="Print the version.")
+    ] = False,
+) -> None:
     """A fast, deterministic and readable inference server for language models."""
 
 

@@ -10,7 +10,8 @@ import typer
 
 from tailrace.server.bench.workloads import WORKLOADS, Corpus
 from tailrace.server.cli.files import read_text
-from tailrace.server.cli.options import ModelChoice, with_engine_options
+from tailrace.server.cli.options import with_engine_options
+from tailrace.server.service.choice import ModelChoice
 
 
 def size(text: str, least: int = 1) -> Any:
@@ -43,6 +44,7 @@ def bench(
     """Measure throughput and latency."""
     import rich
 
+    from tailrace.models.formats.gguf.settings import as_folder
     from tailrace.models.hub import download
     from tailrace.server.bench.measure import figures_table, measure
     from tailrace.server.bench.prose import prose
@@ -54,8 +56,9 @@ def bench(
         raise typer.BadParameter(f"{min(unknown)} is none of {', '.join(WORKLOADS)}", param_hint="--workload")
     source = read_text(text) if text else prose()
     target = RemoteTarget(url, choice.model, api_key) if url else EngineTarget(choice.download())
-    folder = download(choice.config.tokenizer or choice.model, weights=False)
-    tokens = Tokenizer(folder, folder).encode(source)
+    path = download(choice.config.tokenizer or choice.model, weights=False, cache_dir=choice.download_dir)
+    with as_folder(path) as folder:
+        tokens = Tokenizer(folder, folder).encode(source)
     # A random start keeps a second run out of the server's prefix cache.
     corpus = Corpus(tokens, random.Random(seed).randint(0, len(tokens)))
 

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from tailrace.server.cli.files import read_text
-from tailrace.server.cli.options import ModelChoice, with_engine_options
+from tailrace.server.cli.options import with_engine_options
 from tailrace.server.cli.serve import prepare_process
+from tailrace.server.service.choice import ModelChoice
 
 
 @with_engine_options

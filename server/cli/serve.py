@@ -1,19 +1,26 @@
 """`tailrace serve`. Nothing heavy is imported until the engine's process has been started."""
 
+import ipaddress
+import logging
 import os
 import resource
+import secrets
 import signal
 import socket
 import sys
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tailrace.server.api.http.logs import configure_logs
-from tailrace.server.cli.options import ModelChoice, loading_progress, with_engine_options
-from tailrace.server.messages import EngineError
+from tailrace.server.cli.options import with_engine_options
+from tailrace.server.messages import EngineConfig, EngineError
+from tailrace.server.service.choice import ModelChoice
+from tailrace.server.service.progress import loading_progress, progress_log
+
+log = logging.getLogger("tailrace")
 
 
 def claim_port(host: str, port: int) -> socket.socket:
@@ -22,9 +29,28 @@ def claim_port(host: str, port: int) -> socket.socket:
         listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
+        listener.listen()  # until then, another server could bind the same port
     except OSError as error:
         raise EngineError(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
     return listener
+
+
+def api_keys(given: list[str] | None, required: bool | None) -> list[str]:
+    keys = [key.strip() for key in given or ()]
+    if not all(keys):
+        raise typer.BadParameter("a key cannot be empty", param_hint="--api-key")
+    if keys and required is False:
+        raise typer.BadParameter("a key is set, by --api-key or TAILRACE_API_KEY", param_hint="--no-api-key")
+    if required and not keys:
+        keys.append(f"sk-{secrets.token_hex(24)}")
+        advice = "Set TAILRACE_API_KEY to choose one, or pass --no-api-key for none."
+        log.warning("Made an API key for this run: %s (%s)", keys[0], advice)
+    return keys
+
+
+def download(choice: ModelChoice) -> EngineConfig:
+    with nullcontext() if sys.stderr.isatty() else progress_log(f"Downloading {choice.model}"):
+        return choice.download()  # which draws its own bars on a terminal
 
 
 def prepare_process(choice: ModelChoice) -> None:
@@ -47,6 +73,16 @@ def serve(
     api_key: Annotated[
         list[str] | None, typer.Option(envvar="TAILRACE_API_KEY", help="Require this key. May be repeated.")
     ] = None,
+    require_api_key: Annotated[
+        bool | None,
+        typer.Option(
+            "--require-api-key/--no-api-key", help="Make and print a key if none is given; or want none."
+        ),
+    ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None,
+        typer.Option(help="Answer only for these host names, besides localhost and addresses."),
+    ] = None,
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="The model's name in the API. May be repeated.")
     ] = None,
@@ -58,29 +94,36 @@ def serve(
     shutdown_timeout: Annotated[
         int, typer.Option(min=0, help="Seconds that open requests get after SIGTERM.")
     ] = 25,
-    json_logs: Annotated[bool, typer.Option("--json-logs", help="Log one JSON object a line.")] = False,
+    json_logs: Annotated[
+        bool, typer.Option("--json-logs", callback=configure_logs, help="Log one JSON object a line.")
+    ] = False,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs."""
     from tailrace.server.engine.processes.handle import EngineHandle
 
-    keys = [key.strip() for key in api_key or ()]
-    if not all(keys):
-        raise typer.BadParameter("a key cannot be empty", param_hint="--api-key")
+    keys = api_keys(api_key, require_api_key)
     if ssl_keyfile and not ssl_certfile:
         raise typer.BadParameter("it needs --ssl-certfile", param_hint="--ssl-keyfile")
-    configure_logs(json_logs)
     for ending in (signal.SIGTERM, signal.SIGINT):  # uvicorn drains first, then passes these on
         signal.signal(ending, lambda *_: sys.exit(0))
-    template = choice.chat_template
+    text_settings = choice.text_settings()
     listener = claim_port(host, port)
-    config = choice.download()
+    on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if not (keys or on_loopback or require_api_key is False):
+        log.warning("Whoever can reach %s can use this server; --api-key would require a key.", host)
+    config = download(choice)
 
     with closing(EngineHandle(config)) as engine:
         prepare_process(choice)
+        from starlette.types import ASGIApp
+
         from tailrace.server.api.app import create_app
+        from tailrace.server.api.http.hosts import HostCheck
         from tailrace.server.api.http.lifecycle import Server
         from tailrace.server.service.service import Service
 
-        service = Service(engine, config, served_model_name or [choice.model], template)
-        app = create_app(service, keys, allowed_origins or ())
+        service = Service(engine, config, served_model_name or [choice.model], text_settings)
+        app: ASGIApp = create_app(service, keys, allowed_origins or ())
+        if allowed_hosts or (on_loopback and not keys):
+            app = HostCheck(app, [host, *(allowed_hosts or ())])
         Server(app, service, loading_progress(), shutdown_timeout, ssl_certfile, ssl_keyfile).run_on(listener)

@@ -1,7 +1,6 @@
 """Replicas on Ray Serve: `serve run tailrace.server.cluster:build model=MODEL replicas=2`."""
 
 import os
-from dataclasses import fields
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
@@ -11,20 +10,17 @@ from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
 from tailrace.server.cluster.gateway import Gateway
 from tailrace.server.cluster.replica import Replica
-from tailrace.server.messages import EngineConfig
-from tailrace.server.service.choice import ModelChoice
+from tailrace.server.service.choice import FLAG_FIELDS, ModelChoice
 
 GATEWAY_REQUESTS = 4096  # open at once, for each gateway
 
 
 class Arguments(BaseModel):
-    """Any further argument is a field of EngineConfig."""
+    """Any further argument is a flag of the model or engine."""
 
     model_config = ConfigDict(extra="allow")
 
     model: str
-    revision: str | None = None
-    chat_template: str | None = None
     served_model_name: str | None = None
     replicas: int = Field(2, ge=1)
     gateways: int = Field(1, ge=1)
@@ -33,22 +29,24 @@ class Arguments(BaseModel):
 
 
 def build(arguments: Arguments) -> Any:
-    engine = arguments.model_extra or {}
-    if unknown := engine.keys() - {field.name for field in fields(EngineConfig)}:
+    given = arguments.model_extra or {}
+    kinds: dict[str, Any] = {field.name: field.type for field in FLAG_FIELDS}
+    if unknown := given.keys() - kinds.keys():
         raise ValueError(f"Unknown arguments: {', '.join(sorted(unknown))}.")
-    config = TypeAdapter(EngineConfig).validate_python({"model": arguments.model, **engine})
+    flags = {name: TypeAdapter(kinds[name]).validate_python(value) for name, value in given.items()}
+    choice = ModelChoice.of(arguments.model, **flags)
     replicas = serve.deployment(
         Replica,
         num_replicas=arguments.replicas,
         ray_actor_options={"num_cpus": arguments.cpus, "num_gpus": arguments.gpus},
         # A replica with a full batch passes requests on to its neighbour on the ring.
-        max_ongoing_requests=config.max_num_seqs,
+        max_ongoing_requests=choice.config.max_num_seqs,
         request_router_config=RequestRouterConfig(request_router_class=ConsistentHashRouter),
         health_check_period_s=2,
         graceful_shutdown_timeout_s=25,
         logging_config={"enable_access_log": False},
     ).bind(
-        ModelChoice(config, arguments.revision, arguments.chat_template),
+        choice,
         arguments.served_model_name or arguments.model,
         os.environ.get("TAILRACE_API_KEY", "").split(),
     )

@@ -1,20 +1,22 @@
 """Passes each HTTP request to the replica that is likeliest to have its prefix cached."""
 
 import asyncio
-import hashlib
+import re
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 from ray.exceptions import RayError
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tailrace.server.api.http.guard import read_body
 from tailrace.server.api.protocols.errors import error_response
+from tailrace.server.api.protocols.responses.ids import conversation_digest, digest_in
 from tailrace.server.text.request import RequestError
 
 PROMPT_START = 256  # characters or token ids
 ATTEMPTS = 4
+STORED_RESPONSE = re.compile(r"/v1/responses/(\w+)")
 SCOPE_KEYS = (
     "type",
     "asgi",
@@ -35,6 +37,8 @@ def affinity(body: bytes) -> str:
     except ValueError:
         return ""
     match fields:
+        case {"previous_response_id": str(stored)}:
+            return digest_in(stored)
         case {"messages": list(turns)} | {"input": list(turns)}:
             # Not the system prompt, which many conversations share and every replica will soon hold.
             questions = (turn for turn in turns if isinstance(turn, dict) and turn.get("role") == "user")
@@ -45,7 +49,7 @@ def affinity(body: bytes) -> str:
             start = prompt[:PROMPT_START]
         case _:
             return ""
-    return hashlib.sha256(to_json(start)).hexdigest()
+    return conversation_digest(start)
 
 
 def _text(content: Any) -> Any:
@@ -67,6 +71,8 @@ class Gateway:
             try:
                 body = await read_body(request)
                 session = request.headers.get("x-session-id") or affinity(body)
+                if not session and (stored := STORED_RESPONSE.search(scope["path"])):
+                    session = digest_in(stored[1])
                 await self._relay({key: scope[key] for key in SCOPE_KEYS}, body, session, send)
             except RequestError as error:
                 await error_response(error, scope["path"])(scope, receive, send)

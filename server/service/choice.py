@@ -1,35 +1,72 @@
 """A model as the user named it, and how to run it. Imports nothing heavy."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
+from typing import Any, NamedTuple, Self
 
+from tailrace.models.folder import read_json
 from tailrace.server.messages import EngineConfig, EngineError
+
+
+class TextSettings(NamedTuple):
+    """What the user gives the front end, in place of the checkpoint's own."""
+
+    chat_template: str | None = None
+    template_variables: dict[str, Any] | None = None
+    sampling: dict[str, Any] | None = None  # instead of generation_config.json
+    sampling_overrides: dict[str, Any] | None = None  # on top of either
 
 
 @dataclass(frozen=True)
 class ModelChoice:
     config: EngineConfig  # with the model and the tokenizer as the user named them
     revision: str | None = None
-    template: str | None = None  # a file, or the template itself
+    chat_template: str | None = None  # a file, or the template itself
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    generation_config: str = "auto"  # the checkpoint's; or "vllm" for none, or a folder or file
+    override_generation_config: dict[str, Any] | None = None
+    download_dir: str | None = None
+
+    @classmethod
+    def of(cls, model: str, **flags: Any) -> Self:
+        """Each flag is a field of this class or of EngineConfig."""
+        own = {field.name: flags.pop(field.name) for field in fields(cls) if field.name in flags}
+        return cls(EngineConfig(model, **flags), **own)
 
     @property
     def model(self) -> str:
         return self.config.model
 
-    @property
-    def chat_template(self) -> str | None:
-        if self.template is None or (not os.path.exists(self.template) and "{" in self.template):
-            return self.template
-        try:
-            return Path(self.template).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise EngineError(f"Cannot read the chat template {self.template} as UTF-8: {error}") from error
+    def text_settings(self) -> TextSettings:
+        variables, overrides = self.default_chat_template_kwargs, self.override_generation_config
+        return TextSettings(self._read_template(), variables, self._read_sampling(), overrides)
 
     def download(self) -> EngineConfig:
-        """The same configuration with local folders."""
-        from tailrace.models.hub import download  # noqa: TID251  (it imports no torch)
+        """The same configuration with local paths."""
+        from tailrace.models.hub import download
 
-        model = download(self.model, self.revision, weights=self.config.load_format != "dummy")
-        tokenizer = self.config.tokenizer and str(download(self.config.tokenizer, weights=False))
-        return replace(self.config, model=str(model), tokenizer=tokenizer)
+        config, place = self.config, self.download_dir
+        model = download(self.model, self.revision, config.load_format != "dummy", place, config.hf_overrides)
+        tokenizer = config.tokenizer and str(download(config.tokenizer, weights=False, cache_dir=place))
+        return replace(config, model=str(model), tokenizer=tokenizer)
+
+    def _read_template(self) -> str | None:
+        given = self.chat_template
+        if given is None or (not os.path.exists(given) and "{" in given):
+            return given
+        try:
+            return Path(given).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise EngineError(f"Cannot read the chat template {given} as UTF-8: {error}") from error
+
+    def _read_sampling(self) -> dict[str, Any] | None:
+        if self.generation_config in ("auto", "vllm"):
+            return None if self.generation_config == "auto" else {}
+        path = Path(self.generation_config).expanduser()
+        return read_json(path / "generation_config.json" if path.is_dir() else path)
+
+
+FLAG_FIELDS = [
+    field for kind in (ModelChoice, EngineConfig) for field in fields(kind) if field.default is not MISSING
+]

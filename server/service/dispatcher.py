@@ -7,12 +7,13 @@ import logging
 import time
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 from typing import Self
 
 from tailrace.server.engine.processes.handle import EngineHandle
 from tailrace.server.messages import Abort, Delta, EngineConfig, EngineError, Pooled, PoolRequest
-from tailrace.server.service.choice import ModelChoice
+from tailrace.server.service.choice import ModelChoice, TextSettings
+from tailrace.server.service.loading import load_frontend
 from tailrace.server.service.metrics import Metrics, Timing
 from tailrace.server.service.progress import OnProgress
 from tailrace.server.service.quota import Quota
@@ -21,9 +22,8 @@ from tailrace.server.text import limits
 from tailrace.server.text.answer import Event
 from tailrace.server.text.frontend import Frontend, Job
 from tailrace.server.text.output import Output
+from tailrace.server.text.pooling import Pooler
 from tailrace.server.text.request import RequestError
-from tailrace.server.text.template import ChatTemplate
-from tailrace.server.text.tokenizer import Tokenizer
 
 STALL_SECONDS = 60.0
 log = logging.getLogger("tailrace")
@@ -34,6 +34,7 @@ def cancelled() -> RequestError:
 
 
 class Dispatcher:
+    pooler: Pooler  # of an embedder or a classifier, once it is loaded
     unread_limit: float = float("inf")  # tokens that a stream's reader may be behind
 
     def __init__(
@@ -41,34 +42,34 @@ class Dispatcher:
         engine: EngineHandle,
         config: EngineConfig,
         names: Sequence[str],
-        chat_template: str | None = None,
+        text_settings: TextSettings | None = None,
     ):
         self.engine, self.names = engine, names
         self.metrics = Metrics(names[0])
         self.closed: str | None = None  # why no more work is done
-        self._config, self._chat_template = config, chat_template
+        self._config, self._text_settings = config, text_settings or TextSettings()
         self._frontend: Frontend | None = None
         self._runs: dict[Job, JobRun] = {}
         self._sequences: dict[int, tuple[Output, JobRun, Timing]] = {}
         self._pool_runs: dict[int, PoolRun] = {}
-        self._queue = Quota(limits.QUEUED_SEQUENCES, "sequences")
+        self.queue = Quota(limits.QUEUED_SEQUENCES, "sequences")
         self._advanced = 0.0
 
     @classmethod
     def launch(cls, choice: ModelChoice, names: Sequence[str] = ()) -> Self:
         """Starts an engine that lives no longer than the service, which has yet to be loaded."""
-        template, config = choice.chat_template, choice.download()
-        service = cls(EngineHandle(config), config, names or [choice.model], template)
+        text_settings, config = choice.text_settings(), choice.download()
+        service = cls(EngineHandle(config), config, names or [choice.model], text_settings)
         weakref.finalize(service, service.engine.close)
         return service
 
     def load(self, on_progress: OnProgress | None = None) -> None:
-        """Loads the tokenizer while the engine warms up, then waits for it. Raises EngineError."""
-        tokenizer = Tokenizer(Path(self._config.tokenizer or self._config.model), Path(self._config.model))
-        has_template = self._chat_template or tokenizer.pretrained.chat_template
-        template = ChatTemplate(tokenizer, self._chat_template) if has_template else None
-        self.metrics.ready = self.engine.wait_ready(on_progress)
-        self._frontend = Frontend(tokenizer, template, self.metrics.ready)
+        """Returns once the engine is warm. Raises EngineError."""
+        wait_ready = partial(self.engine.wait_ready, on_progress)
+        frontend, pooler = load_frontend(self._config, self._text_settings, wait_ready)
+        if pooler:
+            self.pooler = pooler
+        self.metrics.ready, self._frontend = frontend.ready, frontend
 
     def close(self, reason: str) -> None:
         """Fails every open request and all later ones. The engine's owner still has to close the engine."""
@@ -98,7 +99,7 @@ class Dispatcher:
         run = self._runs[job] = JobRun(job, open=len(job.outputs))
         for output in job.outputs:
             self._sequences[output.request.id] = output, run, Timing(now)
-            self._queue.held[output.request.tenant] += 1
+            self.queue.held[output.request.tenant] += 1
         self.engine.send([output.request for output in job.outputs])
 
     def release(self, job: Job, error: RequestError | None = None) -> None:
@@ -143,7 +144,7 @@ class Dispatcher:
 
     def _drop(self, request_id: int) -> None:
         output, run, _ = self._sequences.pop(request_id)
-        self._queue.held[output.request.tenant] -= 1
+        self.queue.held[output.request.tenant] -= 1
         run.open -= 1
         if not run.open:
             del self._runs[run.job]

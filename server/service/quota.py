@@ -4,17 +4,42 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tailrace.server.text.request import RequestError
+from tailrace.server.messages import PoolRequest
+from tailrace.server.text import limits
+from tailrace.server.text.frontend import Job
+from tailrace.server.text.request import Generation, RequestError
+
+TOKEN_BYTES = 40  # a Python int in a tuple
+ECHO_BYTES = 100  # a long token's text in a reply
+LOGPROB_BYTES = 400
+POOLED_BYTES = 8  # a token and its type, or an output in each of the two processes
+
+
+def job_bytes(job: Job, generation: Generation) -> int:
+    """Roughly what a job takes before it has generated anything. Any one job fits a key's memory."""
+    request, tokens = job.outputs[0].request, sum(map(len, job.prompts))
+    per_choice = generation.echo * ECHO_BYTES
+    if request.score_prompt:
+        per_choice += ((request.logprobs or 0) + 1) * LOGPROB_BYTES
+    size = tokens * (TOKEN_BYTES + generation.options.n * per_choice)
+    size += len(request.prediction) * TOKEN_BYTES + len(request.grammar or "")
+    return min(size, limits.OPEN_BYTES // 2)
+
+
+def pool_bytes(request: PoolRequest, output_size: int) -> int:
+    return min(
+        (len(request.tokens) + len(request.lengths) * output_size) * POOLED_BYTES, limits.OPEN_BYTES // 2
+    )
 
 
 class Quota:
-    def __init__(self, limit: int, unit: str):
-        self._limit, self._unit = limit, unit
+    def __init__(self, limit: float, unit: str):
+        self.limit, self._unit = limit, unit
         self.held: Counter[int] = Counter()  # by tenant
 
     def check(self, tenant: int, more: int) -> None:
-        if self.held[tenant] + more > self._limit:
-            message = f"The queue holds at most {self._limit} {self._unit} for one key. Try again later."
+        if self.held[tenant] + more > self.limit:
+            message = f"The queue holds at most {self.limit} {self._unit} for one key. Try again later."
             raise RequestError(message, status=429)
 
     @contextmanager

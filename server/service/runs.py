@@ -1,6 +1,7 @@
 """A request while the engine has it, and what the log says of it afterwards."""
 
 import asyncio
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -52,10 +53,11 @@ class PoolRun:
 
 
 @dataclass(slots=True)
-class Trace:
-    """Lets whoever logs a request see its run, through all the layers between."""
+class Account:
+    """Joins a request's run to its log line and to its key's memory, through all the layers between."""
 
     run: JobRun | PoolRun | None = None
+    hold_bytes: Callable[[int], None] = lambda count: None  # until the reply is sent; may raise RequestError
 
 
-current_trace: ContextVar[Trace] = ContextVar("trace")
+current_account: ContextVar[Account] = ContextVar("account")

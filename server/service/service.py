@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tailrace.server.messages import PoolRequest
-from tailrace.server.service.blocking import BlockingService
+from tailrace.server.service.dispatcher import Dispatcher
 from tailrace.server.service.progress import OnProgress
-from tailrace.server.service.runs import Trace, current_trace
+from tailrace.server.service.quota import job_bytes, pool_bytes
+from tailrace.server.service.runs import Account, current_account
 from tailrace.server.text import limits
 from tailrace.server.text.answer import Event
 from tailrace.server.text.frontend import Frontend, Job
@@ -24,7 +25,7 @@ CATCH_UP_STEPS = 8
 Result = TypeVar("Result")
 
 
-class Service(BlockingService):
+class Service(Dispatcher):
     unread_limit = limits.UNREAD_TOKENS
 
     def __init__(self, *arguments: Any):
@@ -45,21 +46,26 @@ class Service(BlockingService):
             self._loop.remove_reader(self.engine.fileno())
         super().close(reason)
 
-    async def prepare(self, generation: Generation, tenant: int = 0) -> Job:
-        job = await self.offload(lambda frontend: frontend.prepare(generation, tenant), tenant)
-        self._queue.check(tenant, len(job.outputs))
+    async def prepare(self, make_generation: Callable[[], Generation], tenant: int = 0) -> Job:
+        def work(frontend: Frontend) -> tuple[Job, int]:
+            job = frontend.prepare(generation := make_generation(), tenant)
+            return job, job_bytes(job, generation)
+
+        job, size = await self.offload(work, tenant)
+        self.queue.check(tenant, len(job.outputs))
+        current_account.get(Account()).hold_bytes(size)
         return job
 
     async def offload(self, work: Callable[[Frontend], Result], tenant: int) -> Result:
         """Runs `work` off the event loop, on threads that are this key's own."""
         frontend = self.frontend
-        with self._queue.hold(tenant, 1):
+        with self.queue.hold(tenant, 1):
             return await asyncio.get_running_loop().run_in_executor(self._threads[tenant], work, frontend)
 
     def submit(self, job: Job) -> None:
         super().submit(job)
         if run := self._runs.get(job):
-            current_trace.get(Trace()).run = run
+            current_account.get(Account()).run = run
 
     async def stream(self, job: Job) -> AsyncIterator[list[Event]]:
         """Yields all the events that are ready at once. Raises RequestError if the job fails."""
@@ -83,11 +89,12 @@ class Service(BlockingService):
         async for _ in self.stream(job):
             pass
 
-    async def pool(self, request: PoolRequest) -> np.ndarray:  # type: ignore[override]
+    async def pool(self, request: PoolRequest) -> np.ndarray:
         """Cancelling this stops the work."""
-        with self._queue.hold(request.tenant, 1):
-            run = self._submit_pool(request)
-            current_trace.get(Trace()).run = run
+        account = current_account.get(Account())
+        account.hold_bytes(pool_bytes(request, self.frontend.ready.output_size))
+        with self.queue.hold(request.tenant, 1):
+            run = account.run = self._submit_pool(request)
             try:
                 await run.wake.wait()
             finally:

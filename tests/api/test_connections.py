@@ -164,16 +164,17 @@ def test_idle_connections_give_way_and_do_not_hold_up_shutdown(folder, monkeypat
         assert statuses(read_to_end(busy)) == [200]
 
 
-def test_one_key_cannot_fill_memory_with_open_bodies(http):
-    http.engine.say("", ending=None)
-    count = limits.OPEN_BODY_BYTES // limits.BODY_BYTES
-    with ExitStack() as stack:
-        for _ in range(count):
-            stack.enter_context(connect(http, post(padding=limits.BODY_BYTES - 100)))
-        eventually(lambda: len(http.engine.requests) == count)
-        http.engine.say(" red")
-        body = {"prompt": "a", "user": "a" * 10_000}
-        assert http.post("/v1/completions", json=body).status_code == 429
-        second_key = {"authorization": f"Bearer {KEYS[1]}"}
-        assert http.post("/v1/completions", json=body, headers=second_key).is_success
-    eventually(lambda: http.post("/v1/completions", json=body).is_success)
+@pytest.mark.parametrize(
+    "body", [{"prompt": "a", "user": "a" * 600_000}, {"prompt": [[40] * 1000] * 12}], ids=["bytes", "tokens"]
+)
+def test_one_key_cannot_fill_memory_with_open_requests(folder, monkeypatch, body):
+    monkeypatch.setattr(limits, "OPEN_BYTES", 1_000_000)
+    with scripted_server(folder) as http:
+        http.engine.say("", ending=None)
+        with connect(http, post(**body)):
+            eventually(lambda: http.engine.requests)
+            http.engine.say(" red")
+            assert http.post("/v1/completions", json=body).status_code == 429
+            second_key = {"authorization": f"Bearer {KEYS[1]}"}
+            assert http.post("/v1/completions", json=body, headers=second_key).is_success
+        eventually(lambda: http.post("/v1/completions", json=body).is_success)

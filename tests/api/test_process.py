@@ -1,17 +1,21 @@
 """How `tailrace serve` starts and ends."""
 
 import json
+import re
 import socket
 import ssl
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 import trustme
+import typer
 
-from tailrace.server.messages import EngineConfig, EngineError
+from tailrace.server.cli.serve import api_keys, claim_port
+from tailrace.server.messages import EngineError
 from tailrace.server.service.choice import ModelChoice
 from tests.api.scripted import HELLO, eventually
 from tests.servers import running_server
@@ -95,12 +99,55 @@ def test_start_up_mistakes_get_one_sentence(folder):
                 assert words in server.log and server.log.count("\n") == 1
 
 
+def test_a_port_is_taken_from_the_moment_that_it_is_claimed():
+    with claim_port("127.0.0.1", 0) as first, pytest.raises(EngineError, match="already in use"):
+        claim_port(*first.getsockname())
+
+
+def test_a_keyless_server_on_loopback_answers_only_for_its_own_names(tiny_server):
+    def status(host):
+        return httpx.get(f"{tiny_server.url}/v1/models", headers={"host": host}).status_code
+
+    own = ["localhost", "LOCALHOST.:1", "a.localhost", "127.0.0.1:80", "[::1]:8000", "0.0.0.0"]
+    foreign = ["rebound.example", "localhost.example:80", "127.0.0.1.example", "notlocalhost", "[::1].a"]
+    assert {*map(status, own)} == {200} and {*map(status, foreign)} == {403}
+    assert "--allowed-hosts" in tiny_server.log
+
+
+def test_the_images_command_makes_a_key_and_takes_a_model_cards_flags(folder, tmp_path):
+    dockerfile = (Path(__file__).parents[2] / "Dockerfile").read_text()
+    _, _, *entry = json.loads(re.search(r"ENTRYPOINT (.*)", dockerfile)[1])
+    (tmp_path / "generation_config.json").write_text('{"do_sample": false}')
+    card = f"""--host 127.0.0.1 --allowed-hosts *.example --served-model-name a b -tp 1 --trust-remote-code
+        --enable-auto-tool-choice --tool-call-parser hermes --max-model-len 5k --generation-config {tmp_path}
+        --hf-overrides.max_position_embeddings 6000 --default-chat-template-kwargs {{"word":"Hello"}}"""
+    with running_server(folder, *entry, *SMALL, *card.split(), "--chat-template={{ word }}") as server:
+        [key] = re.findall(r"sk-\w{32,}", server.log)
+        assert httpx.get(f"{server.url}/v1/models").status_code == 401
+        with httpx.Client(base_url=server.url, headers={"x-api-key": key, "host": "a.example"}) as client:
+            cards = client.get("/v1/models").json()["data"]
+            assert [(card["id"], card["max_model_len"]) for card in cards] == [("a", 5000), ("b", 5000)]
+            assert client.get("/v1/models", headers={"host": "a.test"}).status_code == 403
+            greedy = client.post("/v1/completions", json={"prompt": "a", "n": 4}).json()["choices"]
+            assert len({choice["text"] for choice in greedy}) == 1
+            for variables, expected in [({}, "Hello"), ({"word": "a"}, "a")]:
+                body = {"messages": HELLO, "return_token_strs": True, "chat_template_kwargs": variables}
+                assert client.post("/tokenize", json=body).json()["token_strs"] == [expected]
+        assert server.log.count(key) == server.log.count("--trust-remote-code") == 1
+
+
+def test_a_key_is_made_only_if_none_is_given_or_refused():
+    assert api_keys(["mine"], required=True) == ["mine"] and api_keys(None, required=False) == []
+    with pytest.raises(typer.BadParameter):
+        api_keys(["mine"], required=False)
+
+
 def test_a_template_is_a_file_or_the_text_itself(tmp_path):
-    assert ModelChoice(EngineConfig("m"), template="{{ a }}" * 100).chat_template == "{{ a }}" * 100
+    assert ModelChoice.of("m", chat_template="{{ a }}" * 100).text_settings().chat_template == "{{ a }}" * 100
     (tmp_path / "wide.jinja").write_text("{{ a }}", encoding="utf-16")
     for name in ("missing.jinja", "wide.jinja"):
         with pytest.raises(EngineError, match=name):
-            _ = ModelChoice(EngineConfig("m"), template=str(tmp_path / name)).chat_template
+            ModelChoice.of("m", chat_template=str(tmp_path / name)).text_settings()
 
 
 def test_help_imports_nothing_heavy():

@@ -4,7 +4,10 @@ import typer
 from tailrace.server.bench.prose import prose
 from tailrace.server.cli.chat import show
 from tailrace.server.cli.files import read_text
+from tests.api.scripted import HELLO, KEYS, scripted_server
 from tests.cli.commands import run_tailrace
+from tests.text.templates import TEMPLATES
+from tests.text.vocabularies import save_tokenizer
 
 
 def test_chat_keeps_the_history_until_it_is_cleared(model, llm):
@@ -17,6 +20,20 @@ def test_chat_keeps_the_history_until_it_is_cleared(model, llm):
         messages.append({"role": "assistant", "content": llm.chat(messages, seed=1, max_tokens=6)[0].text})
     assert result.stdout == "".join(messages[turn]["content"] + "\n" for turn in (2, 4, 2))
     assert "Type /clear" in result.stderr
+
+
+def test_chat_talks_to_a_server_and_says_why_when_it_cannot(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with scripted_server(save_tokenizer(tmp_path, template=TEMPLATES["hermes"])) as http:
+        url, key = f"--url={http.base_url}/v1/", f"--api-key={KEYS[0]}"
+        result = run_tailrace("chat", url, key, "--seed=7", typed=f"Hello\n{'word ' * 9000}\nGo on\n")
+        first, second = http.engine.requests
+        assert first.sampling.seed == 7 and second.prompt[: len(first.prompt)] == first.prompt
+        [reply] = http.post("/v1/chat/completions", json={"messages": HELLO}).json()["choices"]
+        assert result.stdout.count(reply["message"]["content"]) == 2 and "Type /clear" in result.stderr
+        assert "API key is missing" in run_tailrace("chat", url).stderr
+    gone = run_tailrace("chat", url, key)
+    assert gone.returncode == 1 and gone.stderr.startswith("Error: Cannot get an answer")
 
 
 def test_a_reply_cannot_command_the_terminal_and_ctrl_c_only_ends_it(capsys):

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tailrace.server.api.http.logs import log_request, redacted
 from tailrace.server.api.protocols.errors import error_response
 from tailrace.server.service.quota import Quota
-from tailrace.server.service.runs import Trace, current_trace
+from tailrace.server.service.runs import Account, current_account
 from tailrace.server.text import limits
 from tailrace.server.text.request import RequestError
 
@@ -26,7 +26,7 @@ class Guard:
     def __init__(self, app: ASGIApp, api_keys: Sequence[str], public: Collection[str]):
         self._app, self._public = app, public
         self._keys = [key.encode() for key in api_keys]
-        self._bodies = Quota(limits.OPEN_BODY_BYTES, "bytes of requests")
+        self._memory = Quota(limits.OPEN_BYTES, "bytes of requests")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -36,8 +36,8 @@ class Guard:
         given_id = headers.get("x-request-id", "")
         request_id = given_id if PLAIN_ID.fullmatch(given_id) else f"req_{secrets.token_hex(12)}"
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        status, failure, trace = 500, None, Trace()
-        current_trace.set(trace)
+        status, failure, account = 500, None, Account()
+        current_account.set(account)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -52,12 +52,12 @@ class Guard:
                 await self._app(scope, receive, send_with_id)
             else:
                 scope["tenant"] = self._tenant(headers)
-                await self._pass_with_body(Request(scope, receive), send_with_id)
+                await self._pass_with_body(Request(scope, receive), send_with_id, account)
         except RequestError as error:
             status, failure = error.status, str(error)
             await error_response(error, path)(scope, receive, send_with_id)
         except ClientDisconnect:
-            status, failure = 499, "The request did not arrive whole."
+            status, failure = 499, "The client left."
         except Exception as error:
             failure = type(error).__name__  # uvicorn logs the traceback
             raise
@@ -66,15 +66,15 @@ class Guard:
                 # The route, not the path, which is the client's own text.
                 route = getattr(scope.get("route"), "path", "-")
                 seconds = round(time.monotonic() - started, 3)
-                facts = trace.run.facts(started) if trace.run else {}
+                facts = account.run.facts(started) if account.run else {}
                 if failure := failure or facts.get("error"):
                     facts["error"] = redacted(failure)
                 log_request(request_id, route, status, seconds, facts)
-            trace.run = None  # the connection may keep this context
+            account.run = None  # the connection may keep this context
 
-    async def _pass_with_body(self, request: Request, send: Send) -> None:
-        with self._bodies.hold(request.scope["tenant"], 0) as hold_more:
-            waiting = [{"type": "http.request", "body": await read_body(request, hold_more)}]
+    async def _pass_with_body(self, request: Request, send: Send, account: Account) -> None:
+        with self._memory.hold(request.scope["tenant"], 0) as account.hold_bytes:
+            waiting = [{"type": "http.request", "body": await read_body(request, account.hold_bytes)}]
 
             async def replay() -> Message:
                 return waiting.pop() if waiting else await request.receive()

@@ -1,0 +1,1 @@
+"""OpenAI's batch files: requests in, results out, one JSON object a line."""
