@@ -1,7 +1,8 @@
 """Sends mixed requests from many clients at a tiny page pool, with disconnects, slow readers and bad input.
 
+Now and then comes a heavy request, a huge header, a connection that stalls, or one that pipelines and leaves.
 Fails on a server error, a hang, an answer that differs from the same request's alone, a page that does not
-return, or memory that grows.
+return, or memory that grows. Run from the repository's root as `python -m benchmarks.soak`.
 """
 
 import argparse
@@ -16,12 +17,15 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-import servers
+import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 from rich.progress import track
 
+from benchmarks.isolation import resident_bytes
 from tailrace.server.bench.prose import prose
+from tests.api import heavy
+from tests.servers import Server, running_server
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Random weights, large enough that every token of the context changes the logprobs.
@@ -33,10 +37,12 @@ SHAPE |= {
     "initializer_range": 0.3,
 }
 POOL_BYTES = 1 << 19  # 1,024 tokens
+KEY, HEAVY_KEY = "ordinary", "heavy"
 HANG_SECONDS = 120
 MEMORY_GROWTH = 32e6  # bytes, over the second half of the run
 
 BEHAVIOURS = {"whole": 35, "stream": 30, "slow reader": 5, "disconnect": 15, "bad input": 15}
+MISBEHAVIOURS = {"near limits": 0.2, "heavy": 0.1, "large header": 0.5, "half sent": 0.5, "pipeline": 2}
 VARIATIONS = [
     {},
     {"temperature": 0},
@@ -107,6 +113,32 @@ async def ask(session: aiohttp.ClientSession, call: Call, stream: bool, pause: f
         return fold(chunks)
 
 
+async def strain(session: aiohttp.ClientSession, call: Call, rng: random.Random) -> None:
+    """Leaves before long, since such a request has much work for so small a pool."""
+    (route, body), key = call, {"x-api-key": HEAVY_KEY}
+    with suppress(TimeoutError):
+        async with (
+            asyncio.timeout(rng.uniform(0.1, 10)),
+            session.post(route, json=body, headers=key) as response,
+        ):
+            assert response.status in (200, 400, 429), f"{response.status}: {await response.text()}"
+            await response.read()
+
+
+async def misbehave(session: aiohttp.ClientSession, url: str, behaviour: str, rng: random.Random) -> None:
+    context = int(SHAPE["max_position_embeddings"])
+    if behaviour == "near limits":
+        await strain(session, heavy.near_limits(rng, context, SHAPE["vocab_size"]), rng)
+    elif behaviour == "heavy":
+        await strain(session, rng.choice(list(heavy.heavy_requests(context - 12).values())), rng)
+    elif behaviour == "large header":
+        assert await heavy.send_large_header(url) in (0, 431)
+    elif behaviour == "half sent":
+        await heavy.hold_half_sent(url, 20, rng.uniform(0, 3))
+    else:
+        await heavy.pipeline_and_leave(url, HEAVY_KEY, 500, rng.uniform(0, 1))
+
+
 async def behave(
     session: aiohttp.ClientSession, behaviour: str, call: Call, alone: object, rng: random.Random
 ) -> None:
@@ -135,23 +167,30 @@ async def read_metrics(session: aiohttp.ClientSession) -> dict[str, float]:
     }
 
 
-async def soak(server: servers.Server, requests: int, clients: int, seed: int) -> None:
+async def soak(server: Server, requests: int, clients: int, seed: int) -> None:
     rng = random.Random(seed)
     calls = seeded_calls(max(requests // 50, 30), rng)
-    behaviours = rng.choices(list(BEHAVIOURS), list(BEHAVIOURS.values()), k=requests)
+    shares = BEHAVIOURS | MISBEHAVIOURS
+    behaviours = rng.choices(list(shares), list(shares.values()), k=requests)
     plan = iter(track(list(enumerate(behaviours)), "Soaking"))
-    memory = []
+    process, memory = psutil.Process(server.process.pid), []
 
     async def client() -> None:
         for number, behaviour in plan:
             if number % (requests // 10) == 0:
-                memory.append(server.resident_bytes())
+                memory.append(resident_bytes(process))
             dice = random.Random(f"{seed} {number}")
             chosen = dice.randrange(len(calls))
-            await behave(session, behaviour, calls[chosen], alone[chosen], dice)
+            if behaviour in MISBEHAVIOURS:
+                await misbehave(session, server.url, behaviour, dice)
+            else:
+                await behave(session, behaviour, calls[chosen], alone[chosen], dice)
 
     timeout, connector = aiohttp.ClientTimeout(HANG_SECONDS), aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(server.url, timeout=timeout, connector=connector) as session:
+    key = {"x-api-key": KEY}
+    async with aiohttp.ClientSession(
+        server.url, headers=key, timeout=timeout, connector=connector
+    ) as session:
         alone = [await ask(session, call, stream=False) for call in calls]
         started = time.perf_counter()
         await asyncio.gather(*(client() for _ in range(clients)))
@@ -159,13 +198,14 @@ async def soak(server: servers.Server, requests: int, clients: int, seed: int) -
         await asyncio.sleep(1)  # for the last aborts
         metrics = await read_metrics(session)
 
-    memory.append(server.resident_bytes())
+    memory.append(resident_bytes(process))
     print(
         f"{metrics['generation_tokens_total']:.0f} tokens, {metrics['num_preemptions_total']:.0f} preemptions"
     )
     print("Resident MB after each tenth:", *(round(size / 1e6) for size in memory))
     for gauge in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"):
         assert metrics[gauge] == 0, f"{gauge} is still {metrics[gauge]}"
+    assert "Traceback" not in server.log, server.log[server.log.index("Traceback") :][:3000]
     assert metrics["num_preemptions_total"], "the pool was never full"
     assert memory[-1] - memory[5] < MEMORY_GROWTH, "memory grew"
     print("Passed: no server error or hang, every answer as when alone, all pages returned, memory flat.")
@@ -187,5 +227,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(Path(folder))
-        with servers.tailrace(folder, ["--kv-cache-memory-bytes", str(POOL_BYTES)]) as server:
+        flags = ["--kv-cache-memory-bytes", str(POOL_BYTES), "--api-key", KEY, HEAVY_KEY]
+        with running_server(folder, *flags) as server:
             uvloop.run(soak(server, arguments.requests, arguments.clients, arguments.seed))

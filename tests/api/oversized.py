@@ -46,6 +46,7 @@ def oversized():
         ("stop length", COMPLETE, {"prompt": "a", "stop": "a" * (limits.STOP_LENGTH + 1)}, 400, "stop"),
         ("top logprobs", COMPLETE, {"prompt": "a", "logprobs": limits.TOP_LOGPROBS + 1}, 400, "logprobs"),
         ("all logprobs", COMPLETE, scoring, 400, "logprobs"),
+        ("reply size", COMPLETE, scoring | {"prompt": [[40] * 1000] * 10, "logprobs": None}, 400, "reply"),
         ("tokenizing", "/tokenize", {"prompt": "a" * 5_000_000}, 400, str(limits.COUNTED_TOKENS)),
         ("schema nesting", COMPLETE, constrained(json=nested(150)), 400, "structured_outputs"),
         (

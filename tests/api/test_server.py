@@ -6,6 +6,7 @@ import random
 import resource
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import jsonschema
 import psutil
 import pytest
 
+from tests.api.heavy import heavy_requests, near_limits
 from tests.api.oversized import oversized
 from tests.api.schemas import random_schema
 from tests.api.scripted import eventually
@@ -109,19 +111,45 @@ def test_200_schemas_give_valid_output_or_name_the_keyword(client):
         assert 150 < sum(clients.map(attempt, range(200))) < 200
 
 
-@linux_only
-def test_each_limit_refuses_under_a_cap_on_memory_and_time(client, tiny_server):
+@pytest.fixture
+def capped_memory(tiny_server):
+    """The front end's allocations fail once it has grown by 400 MiB."""
     process = psutil.Process(tiny_server.process.pid)
     uncapped = process.rlimit(psutil.RLIMIT_DATA)
-    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + (400 << 20), uncapped[1]))
-    try:
-        for name, path, body, status, word in oversized():
-            response = client.post(path, content=body)
-            assert (response.status_code, word in response.text) == (status, True), (name, response.text)
-        unannounced = client.post("/v1/completions", content=(b" " * (1 << 20) for _ in range(9)))
-        assert unannounced.status_code == 413
-    finally:
-        process.rlimit(psutil.RLIMIT_DATA, uncapped)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + 400 * 2**20, uncapped[1]))
+    yield
+    process.rlimit(psutil.RLIMIT_DATA, uncapped)
+
+
+@linux_only
+def test_fields_near_their_limits_combine_without_harm(client, capped_memory):
+    cases = [near_limits(random.Random(seed), CONTEXT, tiny_tokenizer().size) for seed in range(40)]
+    statuses = Counter()
+    for number, (path, body) in enumerate(cases):
+        response = client.post(path, json=body)
+        assert response.status_code in (200, 400), (number, response.text)
+        statuses[response.status_code] += 1
+    assert statuses[200] > 10 and statuses[400] > 5
+    eventually(lambda: is_idle(client))
+
+
+@linux_only
+@pytest.mark.parametrize("name", heavy_requests())
+def test_a_heavy_request_is_answered_or_refused_within_the_cap(client, capped_memory, name):
+    path, body = heavy_requests(length=CONTEXT - 8)[name]
+    response = client.post(path, json=body)
+    refusable = name in ("echo of 10 prompts", "lone surrogate", "600 levels", "4,300 digits")
+    assert response.status_code in ((200, 400) if refusable else (200,)), response.text[:300]
+    eventually(lambda: is_idle(client))
+
+
+@linux_only
+def test_each_limit_refuses_under_a_cap_on_memory_and_time(client, capped_memory):
+    for name, path, body, status, word in oversized():
+        response = client.post(path, content=body)
+        assert (response.status_code, word in response.text) == (status, True), (name, response.text)
+    unannounced = client.post("/v1/completions", content=(b" " * (1 << 20) for _ in range(9)))
+    assert unannounced.status_code == 413
     assert complete(client, prompt="a", structured_outputs={"choice": ["yes"]})["choices"][0]["text"] == "yes"
 
 
