@@ -16,7 +16,6 @@ from rich.progress import Progress
 from tailrace.server.api.protocols.chat import ChatBody
 from tailrace.server.api.protocols.completions import CompletionBody
 from tailrace.server.api.protocols.pooling import ClassifyBody, EmbeddingsBody, PoolingBody, RerankBody
-from tailrace.server.messages import EngineConfig
 from tailrace.server.service.blocking import BlockingService
 from tailrace.server.service.choice import ModelChoice
 from tailrace.server.service.progress import loading_progress
@@ -55,20 +54,12 @@ class Classified:
 class LLM:
     """A model in an engine process of its own. Threads may share it, and their requests share batches.
 
-    `engine` takes the flags of `tailrace serve`, and `options` the fields of the HTTP API.
+    `flags` are those of `tailrace serve`, and `options` the fields of the HTTP API.
     """
 
-    def __init__(
-        self,
-        model: str | Path | ModelChoice,
-        *,
-        revision: str | None = None,
-        chat_template: str | None = None,
-        **engine: Any,
-    ) -> None:
-        if not isinstance(model, ModelChoice):
-            model = ModelChoice(EngineConfig(str(model), **engine), revision, chat_template)
-        self._service = BlockingService.launch(model)
+    def __init__(self, model: str | Path | ModelChoice, **flags: Any) -> None:
+        choice = model if isinstance(model, ModelChoice) else ModelChoice.of(str(model), **flags)
+        self._service = BlockingService.launch(choice)
         with loading_progress() as on_progress:
             self._service.load(on_progress)
         if self._service.frontend.ready.task != "generate":

@@ -1,4 +1,4 @@
-"""An inference server for decoder-only language models."""
+"""An inference server for language models."""
 
 from typing import TYPE_CHECKING, Any
 

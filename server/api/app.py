@@ -27,7 +27,6 @@ from tailrace.server.text.request import Json, RequestError
 
 PLAYGROUND = Path(__file__).with_name("playground")
 SCHEMAS = "#/components/schemas/{model}"
-GENERATING = {path: body for path, body in ROUTES.items() if issubclass(body, GenerationBody)}
 TOKENIZING: dict[str, type[BaseModel]] = {
     "/v1/messages/count_tokens": CountTokensBody,
     "/tokenize": TokenizeBody,

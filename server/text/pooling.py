@@ -15,7 +15,6 @@ from tailrace.server.text.tokenizer import Tokenizer, read_settings
 
 Ability = Literal["generate", "embed", "classify", "rerank"]
 Items = TypeVar("Items", str, list[int])
-POOLED_TOKENS = 1 << 20  # in one request
 TEXTS_AT_ONCE = 64  # bounds the tokenizer's memory, which is many times that of the ids
 CHARACTERS_PER_TOKEN = 64  # more than any real text has, so the rest of a text need not be read
 PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
@@ -207,9 +206,9 @@ class Pooler:
                 raise too_long(place, limit, len(row)) if row else RequestError(f"{place}: is empty.", place)
             tokens.fromlist(row)
             lengths.append(len(row))
-            if (len(tokens) > POOLED_TOKENS or len(lengths) > limits.SEQUENCES) and self.limited:
-                message = f"a request holds at most {limits.SEQUENCES} texts and {POOLED_TOKENS} tokens."
-                raise RequestError(f"{field}: {message}", field)
+            if (len(tokens) > limits.POOLED_TOKENS or len(lengths) > limits.SEQUENCES) and self.limited:
+                most = f"{limits.SEQUENCES} texts and {limits.POOLED_TOKENS} tokens"
+                raise RequestError(f"{field}: a request holds at most {most}.", field)
         return np.frombuffer(tokens, np.int32), np.frombuffer(lengths, np.int32)
 
 

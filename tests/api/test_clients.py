@@ -178,7 +178,7 @@ def test_langchain(url, monkeypatch):
 
 def test_the_jdks_http_client(url):
     body = json.dumps(GREEDY | {"messages": QUESTION, "max_tokens": 16})
-    printed = run_isolated(url, program("java"), CLIENTS / "JdkClient.java", KEY, body)
+    printed = run_isolated([url], program("java"), CLIENTS / "JdkClient.java", KEY, body)
     with_length, chunked, *events, done = filter(None, printed.splitlines())
     [text] = {json.loads(whole)["choices"][0]["message"]["content"] for whole in (with_length, chunked)}
     deltas = (json.loads(event[6:])["choices"][0]["delta"] for event in events if event.startswith("data: "))
@@ -189,7 +189,7 @@ def test_the_jdks_http_client(url):
 def test_litellm_falls_back_when_the_context_overflows(url):
     env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     results = json.loads(
-        run_isolated(url, sys.executable, CLIENTS / "litellm_client.py", KEY, MODEL, env=env)
+        run_isolated([url], sys.executable, CLIENTS / "litellm_client.py", KEY, MODEL, env=env)
     )
     assert len(results) == 4
     for whole, streamed, overflowed in results.values():
@@ -197,7 +197,7 @@ def test_litellm_falls_back_when_the_context_overflows(url):
 
 
 def test_pydantic_ai_has_the_same_conversation_in_each_protocol(url):
-    results = json.loads(run_isolated(url, sys.executable, CLIENTS / "pydantic_ai_client.py", KEY, MODEL))
+    results = json.loads(run_isolated([url], sys.executable, CLIENTS / "pydantic_ai_client.py", KEY, MODEL))
     assert results["stored responses"] == results["responses"]
     for result in results.values():
         assert len(result["asked"]) == 1 and result["city"] in ("Paris", "Oslo") and result["text"]
@@ -206,7 +206,7 @@ def test_pydantic_ai_has_the_same_conversation_in_each_protocol(url):
 def test_vercels_sdk_refers_to_stored_items_in_its_second_turn(url):
     if not (CLIENTS / "node_modules").is_dir():
         missing("needs `npm ci --prefix tests/clients`")
-    results = json.loads(run_isolated(url, program("node"), CLIENTS / "vercel_client.js", KEY, MODEL))
+    results = json.loads(run_isolated([url], program("node"), CLIENTS / "vercel_client.js", KEY, MODEL))
     responses, chat = results["responses"], results["chat"]
     assert responses["references"] == 1 and len(responses["asked"]) == 1 and responses["text"]
     assert responses | {"references": 0} == chat

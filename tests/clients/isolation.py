@@ -1,6 +1,6 @@
 """Runs a client in a network namespace that has only loopback, since many call home by themselves.
 
-The namespace's port 8000 is handed to this process, which passes its bytes to and from the server.
+The namespace's ports from 8000 up are handed to this process, which passes their bytes to the servers.
 """
 
 import os
@@ -12,10 +12,10 @@ import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-ADDRESS = ("127.0.0.1", 8000)
+FIRST_PORT = 8000
 
 
-def run_isolated(url, *command, env=None):
+def run_isolated(urls, *command, env=None):
     """The client's standard output."""
     from tests.programs import missing, program  # not in the namespace, where this file is a script
 
@@ -23,9 +23,9 @@ def run_isolated(url, *command, env=None):
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         missing("needs permission to make a network namespace")
     ours, theirs = socket.socketpair()
-    launcher = [*unshare, sys.executable, __file__, theirs.fileno(), program("ip"), *command]
+    launcher = [*unshare, sys.executable, __file__, theirs.fileno(), len(urls), program("ip"), *command]
     with theirs:  # closing it ends the relay
-        threading.Thread(target=relay, args=(ours, urlsplit(url)), daemon=True).start()
+        threading.Thread(target=relay, args=(ours, urls), daemon=True).start()
         done = subprocess.run(
             list(map(str, launcher)),
             pass_fds=[theirs.fileno()],
@@ -38,15 +38,15 @@ def run_isolated(url, *command, env=None):
     return done.stdout
 
 
-def relay(channel, server):
-    [descriptor] = socket.recv_fds(channel, 1, 1)[1]
-    with channel, socket.socket(fileno=descriptor) as listener:
-        while select.select([listener, channel], [], [])[0] == [listener]:
-            ends = listener.accept()[0], socket.create_connection((server.hostname, server.port))
-            for source, sink in (ends, ends[::-1]):
+def relay(channel, urls):
+    listeners = [socket.socket(fileno=number) for number in socket.recv_fds(channel, 1, len(urls))[1]]
+    while channel not in (ready := select.select([*listeners, channel], [], [])[0]):
+        server = urlsplit(urls[listeners.index(ready[0])])
+        with ready[0].accept()[0] as near, socket.create_connection((server.hostname, server.port)) as far:
+            for source, sink in ((near, far), (far, near)):
                 threading.Thread(target=copy, args=(source.dup(), sink.dup()), daemon=True).start()
-            for end in ends:
-                end.close()
+    for end in (*listeners, channel):
+        end.close()
 
 
 def copy(source, sink):
@@ -57,8 +57,8 @@ def copy(source, sink):
 
 
 if __name__ == "__main__":
-    _, channel, ip, *command = sys.argv
+    _, channel, count, ip, *command = sys.argv
     subprocess.run([ip, "link", "set", "lo", "up"], check=True)
-    with socket.create_server(ADDRESS) as listener:
-        socket.send_fds(socket.socket(fileno=int(channel)), [b"."], [listener.fileno()])
+    listeners = [socket.create_server(("127.0.0.1", FIRST_PORT + index)) for index in range(int(count))]
+    socket.send_fds(socket.socket(fileno=int(channel)), [b"."], [one.fileno() for one in listeners])
     os.execvp(command[0], command)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tailrace.server.api.protocols.reply import write_json
+from tailrace.server.text import limits
 from tailrace.server.text.request import Json, RequestError
 
-STORED_BYTES = 64 << 20  # per key
 ENTRY_BYTES = 400  # what Python's tables take for a response, an item or a message, beside its JSON
 
 
@@ -32,7 +32,7 @@ class ResponseStore:
     A message is kept once, however many responses hold it: memory grows with a conversation, not its square.
     """
 
-    def __init__(self, capacity: int = STORED_BYTES):
+    def __init__(self, capacity: int = limits.STORED_BYTES):
         self.size = 0
         self._capacity = capacity
         self._responses: OrderedDict[str, Stored] = OrderedDict()
