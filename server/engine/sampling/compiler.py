@@ -4,7 +4,7 @@ from collections import defaultdict
 from concurrent.futures import Future
 
 from llguidance import LLTokenizer
-from llguidance.hf import from_tokenizer
+from transformers import AutoTokenizer
 
 from tailrace.server.engine.request_state import RequestState
 from tailrace.server.engine.sampling.grammar import Grammar, GrammarState, Quota, Verdict
@@ -12,11 +12,12 @@ from tailrace.server.engine.sampling.grammar import Grammar, GrammarState, Quota
 Waiting = dict[RequestState, None]  # in order of arrival
 
 
-def load_tokenizer(folder: str, vocab_size: int) -> LLTokenizer:
-    from transformers import AutoTokenizer
-
+def guidance_tokenizer(folder: str, vocab_size: int) -> LLTokenizer:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return from_tokenizer(tokenizer, max(vocab_size, len(tokenizer)))
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    return LLTokenizer(backend.to_str(), max(vocab_size, len(tokenizer)), tokenizer.eos_token_id)
 
 
 class GrammarCompiler:
@@ -25,7 +26,7 @@ class GrammarCompiler:
         self.tokenizer: LLTokenizer | None = None
         self.problem = ""
         try:
-            self.tokenizer = load_tokenizer(folder, vocab_size)
+            self.tokenizer = guidance_tokenizer(folder, vocab_size)
         except Exception as error:  # tokenizers raises plain Exceptions; only grammars need it
             self.problem = f"the tokenizer does not support it: {error}"
         self.quotas: dict[int, Quota] = defaultdict(Quota)

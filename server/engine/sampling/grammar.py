@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-TENANT_BYTES = 192 << 20  # for the grammars of one tenant
+TENANT_BYTES = 128 << 20  # for the grammars of one tenant
 TENANT_THREADS = 2  # that make its masks at one time
 SLOW_SECONDS = 0.005  # of CPU time, for one mask
 WAIT_SECONDS, WAIT_SECONDS_PER_MASK = 0.01, 0.0005  # how long a step waits for masks
