@@ -120,7 +120,7 @@ class Native:
     def compiled(self) -> Any:
         signature = self.signature.args, self.signature.return_type
         compiled = CFunc(self.function, signature, locals={}, options=OPTIONS)
-        compiled._cache = CodeCache(self.function)
+        compiled._cache = CodeCache(self.function)  # type: ignore[attr-defined]
         compiled.compile()
         return compiled
 

@@ -68,6 +68,12 @@ def test_a_grammar_is_compiled_once_and_queued_sequences_hold_no_matcher(engine,
     assert 0 < max(matchers) <= 2 * engine.scheduler.layout.max_sequences
 
 
+def test_without_a_tokenizer_only_grammars_fail(llama, tmp_path):
+    engine = start(llama, tokenizer=str(tmp_path))
+    replies = run(engine, [constrained(0, AMBIGUOUS), Request(1, PROMPT, 9)])
+    assert "tokenizer" in replies[0].error and len(replies[1].tokens) == 9
+
+
 def test_a_tenant_compiles_only_as_much_as_its_memory_holds(engine):
     large = grammar.TENANT_BYTES // 3
     for number in range(12):
@@ -113,10 +119,8 @@ def test_a_sequence_waits_alone_for_its_grammar(request, kind, stage, monkeypatc
     monkeypatch.setattr(grammar.Grammar, "read", held_up)
     replies = Replies()
     try:
-        with engine.grammars.quotas[0].compile_turn:
-            for each in slow + others:
-                engine.add(each)
-            replies.take(engine.step())
+        for each in slow + others:
+            engine.add(each)
         while not all(replies[other.id].finish for other in others):
             replies.take(engine.step())
         assert not any(replies[each.id].finish for each in slow)
@@ -154,6 +158,7 @@ def test_penalties_and_grammars_keep_two_steps_in_flight(engine, pipelined, pati
         Request(1, PROMPT, 30, Sampling(repetition_penalty=1.3, frequency_penalty=0.5)),
         constrained(2, "start: /[0-9]{99}/", 30),
     ]
+    pipelined.grammars.tokenizer.result()
     for request in requests:
         pipelined.add(request)
     replies = Replies()
@@ -169,6 +174,7 @@ def test_penalties_and_grammars_keep_two_steps_in_flight(engine, pipelined, pati
 def test_queued_choices_share_their_prompt(engine):
     request = Request(0, (5,) * 400, 1, Sampling(repetition_penalty=2), stop_token_ids=tuple(range(200)))
     requests = [replace(request, id=number) for number in range(1000)]
+    engine.grammars.tokenizer.result()
     tracemalloc.start()
     for request in requests:
         engine.add(request)

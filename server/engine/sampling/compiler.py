@@ -1,19 +1,22 @@
 """Compiles each grammar once for all of a tenant's sequences, as far as the tenant's memory allows."""
 
 from collections import defaultdict
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 
+from tailrace.models.formats.gguf.settings import as_folder
 from tailrace.server.engine.request_state import RequestState
-from tailrace.server.engine.sampling.grammar import Grammar, GrammarState, Quota, Verdict
+from tailrace.server.engine.sampling.grammar import Grammar, GrammarState, Quota
 
 Waiting = dict[RequestState, None]  # in order of arrival
 
 
-def guidance_tokenizer(folder: str, vocab_size: int) -> LLTokenizer:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+def guidance_tokenizer(path: str, vocab_size: int) -> LLTokenizer:
+    with as_folder(path) as folder:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     backend = tokenizer.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
@@ -21,19 +24,17 @@ def guidance_tokenizer(folder: str, vocab_size: int) -> LLTokenizer:
 
 
 class GrammarCompiler:
-    def __init__(self, folder: str, vocab_size: int):
-        """Reads the tokenizer now, since llguidance holds the GIL for up to seconds while it does."""
-        self.tokenizer: LLTokenizer | None = None
-        self.problem = ""
-        try:
-            self.tokenizer = guidance_tokenizer(folder, vocab_size)
-        except Exception as error:  # tokenizers raises plain Exceptions; only grammars need it
-            self.problem = f"the tokenizer does not support it: {error}"
+    def __init__(self, path: str, vocab_size: int):
+        """Starts on the tokenizer at once: reading it holds the GIL, which a busy server could not spare."""
+        self.tokenizer = ThreadPoolExecutor(1).submit(guidance_tokenizer, path, vocab_size)
         self.quotas: dict[int, Quota] = defaultdict(Quota)
         self.waiting: dict[int, dict[str, Waiting]] = defaultdict(dict)  # by tenant and source
 
     @property
-    def jobs(self) -> list[Future[Verdict]]:
+    def jobs(self) -> list[Future[Any]]:
+        """What the waiting sequences wait for."""
+        if self.waiting and not self.tokenizer.done():
+            return [self.tokenizer]
         return [
             grammar.compiled
             for tenant, waiting in self.waiting.items()
@@ -58,13 +59,16 @@ class GrammarCompiler:
 
     def take_compiled(self) -> list[tuple[RequestState, str | None]]:
         """The sequences that have got their grammar since the last call, or an error."""
-        taken: list[tuple[RequestState, str | None]] = []
+        if not (self.waiting and self.tokenizer.done()):
+            return []
+        if error := self.tokenizer.exception():
+            problem = f"the tokenizer does not support it: {error}"
+            groups = [states for waiting in self.waiting.values() for states in waiting.values()]
+            return [(state, problem) for states in groups for state in states]
+        taken = []
         for tenant, waiting in list(self.waiting.items()):
-            if self.tokenizer is None:
-                taken += [(state, self.problem) for states in waiting.values() for state in states]
-                continue
             quota = self.quotas[tenant]
-            self._start(self.tokenizer, quota, waiting)
+            self._start(quota, waiting)
             for source, grammar in quota.grammars.items():
                 if source in waiting and grammar.compiled.done():
                     verdict = grammar.compiled.result()
@@ -76,12 +80,12 @@ class GrammarCompiler:
                 del self.waiting[tenant]
         return taken
 
-    def _start(self, tokenizer: LLTokenizer, quota: Quota, waiting: dict[str, Waiting]) -> None:
+    def _start(self, quota: Quota, waiting: dict[str, Waiting]) -> None:
         free = quota.free_bytes
         for source, states in waiting.items():
             if source not in quota.grammars:
                 size = next(iter(states)).request.grammar_memory
                 if size >= free and quota.grammars:
                     return
-                grammar = quota.grammars[source] = Grammar(tokenizer, source, size, quota)
+                grammar = quota.grammars[source] = Grammar(self.tokenizer.result(), source, size, quota)
                 free -= grammar.memory
