@@ -54,6 +54,18 @@ def test_the_repetition_penalty_is_that_of_transformers(llama, engine):
     assert generate(engine, 80, Sampling(0)).tokens != tuple(expected.tolist())
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_repeated_ngrams_are_banned_as_in_transformers(llama, engine, size):
+    bias = ((5, 30.0), (6, 29.0), (7, 28.0))
+    options = {"max_new_tokens": 60, "do_sample": False, "eos_token_id": None}
+    options |= {"no_repeat_ngram_size": size, "sequence_bias": [[[token], value] for token, value in bias]}
+    expected = reference_model(llama).generate(torch.tensor([PROMPT]), **options)[0, len(PROMPT) :]
+    reply = generate(engine, 60, Sampling(0, logit_bias=bias, no_repeat_ngram_size=size))
+    assert (
+        reply.tokens == tuple(expected.tolist()) != generate(engine, 60, Sampling(0, logit_bias=bias)).tokens
+    )
+
+
 def test_a_stop_token_ends_the_reply_but_not_before_min_tokens(engine):
     eager_to_stop = Sampling(logit_bias=((EOS, 100.0),))
     assert generate(engine, 20, eager_to_stop, stop_token_ids=(EOS,)).tokens == (EOS,)

@@ -11,7 +11,16 @@ TOKEN, DIVISOR, OFFSET = range(3)
 
 
 def penalizes(sampling: Sampling) -> bool:
-    return bool(sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty)
+    counts = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+    return bool(counts or sampling.no_repeat_ngram_size)
+
+
+def repeating_tokens(text: np.ndarray, size: int) -> list[int]:
+    """Those that would complete an n-gram which the text already has."""
+    ends = np.arange(size - 1, len(text))
+    for back in range(1, min(size, len(text))):
+        ends = ends[text[ends - back] == text[-back]]
+    return np.unique(text[ends]).tolist()
 
 
 class Penalties:
@@ -46,14 +55,20 @@ class Penalties:
         for token in tokens[self.counted :] + drafts:
             self._count(token, 1)
         self.counted = len(tokens)
+        size = self.sampling.no_repeat_ngram_size
+        repeating = repeating_tokens(np.array(tokens + drafts), size) if size else []
+        banned = [self._count(token, 0) for token in repeating]
         edits = self.table[: len(self.named) + len(self.further_slots)].copy()
         for token in drafts:
             self._count(token, -1)
+        if banned:
+            edits[banned, OFFSET] = BANNED
         if position < self.min_length:
             edits[self.stop_slots, OFFSET] = BANNED
         return edits
 
-    def _count(self, token: int, change: int) -> None:
+    def _count(self, token: int, change: int) -> int:
+        """Returns the token's slot in the table."""
         count = self.counts[token] = self.counts[token] + change
         slot, divisor, offset = int(self.named.searchsorted(np.int32(token))), 1.0, 0.0
         if slot < len(self.named) and self.named[slot] == token:
@@ -66,3 +81,4 @@ class Penalties:
             divisor = self.sampling.repetition_penalty
             offset -= self.sampling.presence_penalty + self.sampling.frequency_penalty * count
         self.table[slot] = token, divisor, offset
+        return slot
