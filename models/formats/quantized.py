@@ -102,18 +102,31 @@ def _gptq(parts: Parts, config: Json) -> StoredMatrix:
     """A word holds several inputs for one output; a word of zeros, several outputs."""
     words, zero_words, scales = parts["codes"].numpy().T, parts["zeros"].numpy(), parts["scales"].T
     bits = 32 * zero_words.shape[1] // len(words)
-    _require(bits in BITS)
-    version_1 = "v2" not in (config.get("checkpoint_format") or config.get("format") or "")
-    if config.get("sym", True) and not config.get("dynamic"):
-        zeros = None
-    elif version_1 and 32 % bits == 0:  # one was taken from each zero, borrowing from its neighbour
-        zeros = unpack(zero_words.view(np.uint32) + np.uint32((2**32 - 1) // (2**bits - 1)), bits).T
-    else:
-        zeros = unpack(zero_words, bits).T + version_1 & 2**bits - 1
+    _require(bits in (2, 3, 4, 8))
+    zeros = _gptq_zeros(zero_words, bits, config)
+    zeros = None if zeros is None or (zeros == 2 ** (bits - 1)).all() else zeros.T
     shape = len(words), 32 * words.shape[1] // bits
     return _integers(
         lambda rows: unpack(words[rows], bits), shape, bits, scales, zeros, config, parts.get("groups")
     )
+
+
+def _gptq_zeros(words: np.ndarray, bits: int, config: Json) -> np.ndarray | None:
+    """The first version stores one less than each zero."""
+    if _gptq_format(config) == "gptq_v2":
+        return unpack(words, bits)
+    if "gptqmodel" not in str(config.get("meta")):
+        return unpack(words, bits) + 1 & 2**bits - 1
+    # GPTQModel subtracts from whole words, so that a zero may borrow from its neighbour.
+    if bits != 3:
+        return unpack(words.view(np.uint32) + np.uint32((2**32 - 1) // (2**bits - 1)), bits)
+    if not config.get("sym"):  # its releases disagree on these
+        raise CheckpointError("GPTQModel's asymmetric 3-bit weights are supported only as gptq_v2.")
+    return None
+
+
+def _gptq_format(config: Json) -> str:
+    return config.get("checkpoint_format") or config.get("format") or "gptq"
 
 
 def _packed_words(parts: Parts, config: Json) -> StoredMatrix:
@@ -208,7 +221,7 @@ def refuse_unsupported(config: Json) -> None:
     groups = (config.get("config_groups") or {}).values()
     variants: dict[str, list[tuple[object, tuple[str, ...]]]] = {
         "awq": [(config.get("version") or config.get("format"), ("gemm",)), (config.get("bits"), ("4",))],
-        "gptq": [(config.get("checkpoint_format") or config.get("format"), ("gptq", "gptq_v2"))],
+        "gptq": [(_gptq_format(config), ("gptq", "gptq_v2")), (config.get("pack_dtype"), ("int32",))],
         "compressed-tensors": [
             *((source.get("format"), COMPRESSED) for source in (config, *groups)),
             ((config.get("sparsity_config") or {}).get("format"), ("dense",)),
