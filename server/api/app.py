@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from tailrace.server.api.http.delivery import EventStream, JsonReply, while_connected
 from tailrace.server.api.http.guard import Guard
@@ -35,23 +36,32 @@ TOKENIZING: dict[str, type[BaseModel]] = {
 
 
 class App(FastAPI):
-    """Bodies are read by `parsing.read`, off the event loop, so their schemas are declared by hand."""
+    """Bodies are read by `parsing.read`, off the event loop, so their routes are declared by hand.
+
+    They are Starlette's plain routes, which spare a short request FastAPI's search for dependencies.
+    """
 
     def post_json(
-        self, path: str, model: type[BaseModel], route: Callable[[Any, Request], Awaitable[Response]]
+        self, path: str, model: type[BaseModel], respond: Callable[[Any, Request], Awaitable[Response]]
     ) -> None:
         async def endpoint(request: Request) -> Response:
-            return await route(await read(request, model), request)
+            request.scope["route"] = route  # for the log; FastAPI notes only its own kind
+            return await respond(await read(request, model), request)
 
-        content = {"application/json": {"schema": {"$ref": SCHEMAS.format(model=model.__name__)}}}
-        body = {"requestBody": {"required": True, "content": content}}
-        self.add_api_route(path, endpoint, methods=["POST"], name=model.__name__, openapi_extra=body)
+        route = Route(path, endpoint, methods=["POST"])
+        self.router.routes.append(route)
 
     def openapi(self) -> Json:
-        models = [*ROUTES.values(), *TOKENIZING.values()]
-        _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=SCHEMAS)
+        bodies = ROUTES | TOKENIZING
+        references, schemas = models_json_schema(
+            [(model, "validation") for model in bodies.values()], ref_template=SCHEMAS
+        )
         document = super().openapi()
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        for path, model in bodies.items():
+            content = {"application/json": {"schema": references[model, "validation"]}}
+            body, replies = {"required": True, "content": content}, {"200": {"description": "The reply."}}
+            document["paths"][path] = {"post": {"requestBody": body, "responses": replies}}
         return document
 
 
