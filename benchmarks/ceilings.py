@@ -6,13 +6,14 @@ from collections.abc import Callable
 import psutil
 import torch
 
-from tailrace.kernels.cpu.formats import FLOAT_FORMATS, PANEL, QUANTIZED_FORMATS
+from tailrace.kernels.cpu.formats import FLOAT_FORMATS, PANEL, packed_format
 from tailrace.kernels.cpu.matmul import PREFETCH_DISTANCE
 from tailrace.kernels.cpu.memory import Arena
 from tailrace.kernels.cpu.native import Address, Floats, Native, floats_at, ints_at
 from tailrace.kernels.cpu.program import Grid, Program, Team
-from tailrace.kernels.cpu.tile import TILE_ROWS, WIDE, prefetch, run_tile, tile_for, tile_rows, widens
+from tailrace.kernels.cpu.tile import TILE_ROWS, prefetch, run_tile, tile_for, tile_rows, widened
 from tailrace.kernels.cpu.vector import LANES, load, splat, store
+from tailrace.kernels.interface.quantize import quantize
 
 THREADS = len(psutil.Process().cpu_affinity())
 SEGMENTS, REPEATS = 8, 4000
@@ -63,8 +64,8 @@ def read_bandwidth() -> float:
 
 def matmul_ceiling(dtype: torch.dtype) -> float:
     """Operations per second of the register tile, with both operands in the first-level cache."""
-    form = QUANTIZED_FORMATS["int8"] if dtype == torch.int8 else FLOAT_FORMATS[dtype]
-    form = WIDE if widens(form) else form
+    int8 = packed_format(quantize(torch.ones(1, 1), "int8").scheme, True, torch.float32)
+    form = int8 if dtype == torch.int8 else widened(FLOAT_FORMATS[dtype])
     x, tasks = Arena().zeros(SEGMENTS, form.segment_bytes).fill_(0), 8 * THREADS
     seconds = time_task(
         multiply, tasks, tile=tile_for(form).address, rows=tile_rows(form), x=x, stride=form.segment_bytes

@@ -1,11 +1,16 @@
 """How weights, and the activations that meet them, lie in memory.
 
-A matrix is cut into panels of PANEL outputs, and a panel into segments of `depth` inputs. A segment
-is a series of steps; a step holds, for each output, the few inputs that one load brings in. Cached
-keys and values are panels too. Activations are [segments, rows, slot bytes], so that a tile finds
-all its rows at fixed offsets.
+A matrix is cut into panels of PANEL outputs, and a panel into segments of `span` inputs. A segment is a
+header with each field's numbers for those inputs, then a series of steps. A step of floats holds, for each
+output, the few inputs that one load brings in. Cached keys and values are panels too.
+
+A step of codes holds runs of 32 inputs. A run of b-bit codes is b 32-bit words for each output: those of
+its widest plane first. A plane's word holds several sets of four codes, the first in each byte's low bits.
+
+Activations are [slots, rows, slot bytes], so that a tile finds all its rows at fixed offsets.
 """
 
+from math import lcm
 from typing import Any, NamedTuple
 
 import torch
@@ -26,14 +31,13 @@ from tailrace.kernels.cpu.native import (
     shorts_at,
 )
 from tailrace.kernels.cpu.vector import FLOATS, INTS, LANES, SHORTS, Vector, broadcast, constant, store
-from tailrace.kernels.interface.packed import ROTATION
-from tailrace.kernels.interface.quantize import INT4_GROUP, MXFP4_GROUP
+from tailrace.kernels.interface.packed import ROTATION, Field, Scheme
 
 PANEL = 2 * LANES
-DEPTH = 32  # of the float formats; a page of the cache is one segment
+DEPTH = 32  # inputs per slot; a page of the cache is one segment
 BF16_DOT = "avx512bf16" in FEATURES
 INT8_DOT = "avx512vnni" in FEATURES
-# What a number is stored as. CODES are integers of CODE_BYTES, followed by a scale and an offset.
+# What a number is stored as. CODES are 8-bit integers, in CODE_BYTES each.
 FLOAT32, BFLOAT16, FLOAT16, CODES = range(4)
 CODE_BYTES = 1 if INT8_DOT else 2
 HALVES = ir.VectorType(ir.HalfType(), LANES)
@@ -51,27 +55,45 @@ class Format(NamedTuple):
     name: str
     bits: int  # per weight
     step: int  # inputs per step
-    depth: int = DEPTH
+    depth: int = DEPTH  # inputs per slot
+    span: int = DEPTH  # inputs per segment
     operand: int = FLOAT32  # how activations are stored
-    zero: int = 0  # integer weights are stored with this added, since the dot takes them unsigned
+    zero: int = 0  # levels are stored with this added, since the dot takes them unsigned
+    table: tuple[int, ...] | None = None
+    fields: tuple[Field, ...] = ()
 
     @property
-    def has_scales(self) -> bool:
-        """Whether a segment ends with a bfloat16 scale for each output."""
-        return self.bits == 4
+    def packed(self) -> bool:
+        return self.bits <= 8
 
     @property
-    def scaled(self) -> bool:
-        return self.has_scales or self.operand == CODES
+    def group(self) -> int:
+        """The inputs of a slot that share all their factors."""
+        return min([self.depth, *(field.span for field in self.fields)])
+
+    def bytes_of(self, field: Field) -> int:
+        return PANEL * self.span // field.span * field.bits // 8
+
+    def start_of(self, field: Field) -> int:
+        return sum(map(self.bytes_of, self.fields[: self.fields.index(field)]))
+
+    @property
+    def header_bytes(self) -> int:
+        return sum(map(self.bytes_of, self.fields))
+
+    @property
+    def step_bytes(self) -> int:
+        return PANEL * self.step * self.bits // 8
 
     @property
     def segment_bytes(self) -> int:
-        return PANEL * (self.depth * self.bits // 8 + 2 * self.has_scales)
+        return self.header_bytes + self.span // self.step * self.step_bytes
 
     @property
     def slot_bytes(self) -> int:
+        """After CODES come their scale and, for each group, -sum * zero and -sum * scale."""
         if self.operand == CODES:
-            return self.depth * CODE_BYTES + 8
+            return self.depth * CODE_BYTES + 4 + 8 * self.depth // self.group
         return self.depth * (2 if self.operand == BFLOAT16 else 4)
 
 
@@ -81,11 +103,25 @@ FLOAT_FORMATS = {
     torch.float16: Format("float16", 16, step=1),
 }
 STORAGE = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
-QUANTIZED_FORMATS = {
-    "int8": Format("int8", 8, step=4, depth=ROTATION, operand=CODES, zero=128),
-    "int4": Format("int4", 4, step=8, depth=INT4_GROUP, operand=CODES, zero=8),
-}
-MXFP4 = Format("mxfp4", 4, step=4, depth=MXFP4_GROUP)
+
+
+def packed_format(scheme: Scheme, rotated: bool, dtype: torch.dtype) -> Format:
+    """Integer codes meet 8-bit activations, except that float32 leaves a checkpoint's product unrounded."""
+    floating = scheme.dtype.is_floating_point
+    exact = floating or (dtype == torch.float32 and not rotated)
+    # The rotation evens out the inputs that it mixes, so one scale serves them all.
+    depth = ROTATION if rotated and scheme.dtype == torch.int8 and not scheme.fields else DEPTH
+    return Format(
+        "float8" if floating else f"int{scheme.bits}",
+        scheme.bits,
+        step=depth,
+        depth=depth,
+        span=lcm(depth, *(field.span * (2 if field.bits == 4 else 1) for field in scheme.fields)),
+        operand=FLOAT_FORMATS[dtype].operand if exact else CODES,
+        zero=128 if scheme.table else scheme.zero + 128 * (scheme.dtype == torch.int8),
+        table=scheme.table and tuple(level + 128 for level in scheme.table),
+        fields=scheme.fields,
+    )
 
 
 def widen_bfloat16(builder: Any, shorts: Any) -> Any:
@@ -96,15 +132,19 @@ def widen_float16(builder: Any, shorts: Any) -> Any:
     return builder.fpext(builder.bitcast(shorts, HALVES), FLOATS)
 
 
+def narrow_bfloat16(builder: Any, value: Any) -> Any:
+    """Rounds to nearest, ties to even."""
+    if BF16_DOT:
+        return call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BF16, LANES), value)
+    bits = builder.bitcast(value, INTS)
+    odd = builder.and_(builder.lshr(bits, constant(INTS, 16)), constant(INTS, 1))
+    bits = builder.add(bits, builder.add(odd, constant(INTS, 0x7FFF)))
+    return builder.trunc(builder.lshr(bits, constant(INTS, 16)), SHORTS)
+
+
 @primitive
 def store_bfloat16(builder: Any, target: Shorts, value: Vector) -> None:
-    if BF16_DOT:
-        narrow = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BF16, LANES), value)
-    else:  # round to nearest, ties to even
-        bits = builder.bitcast(value, INTS)
-        odd = builder.and_(builder.lshr(bits, constant(INTS, 16)), constant(INTS, 1))
-        bits = builder.add(bits, builder.add(odd, constant(INTS, 0x7FFF)))
-        narrow = builder.trunc(builder.lshr(bits, constant(INTS, 16)), SHORTS)
+    narrow = narrow_bfloat16(builder, value)
     builder.store(narrow, builder.bitcast(target, narrow.type.as_pointer()), align=2)
 
 

@@ -30,6 +30,7 @@ from tailrace.kernels.cpu.native import (
     inlined,
     primitive,
 )
+from tailrace.kernels.cpu.vector import ceiling_division
 
 # A task is called as (first row, end row, column, scratch address, *its own parameters). The C
 # conventions pass floats apart from integers and ignore surplus arguments, so one call fits all.
@@ -85,14 +86,18 @@ def yield_core(builder: Any) -> None:
 @inlined
 def run_stage(stage: Longs, counters: Longs, rows: int, thread: int, threads: int, scratch: Address) -> None:
     rows = min(rows * stage[ROW_FACTOR], stage[ROW_LIMIT])
-    blocks = max(-(-rows // stage[BLOCK_ROWS]), min(rows, stage[BLOCKS]))
+    blocks = max(ceiling_division(rows, stage[BLOCK_ROWS]), min(rows, stage[BLOCKS]))
     columns = stage[COLUMNS]
     tasks, finished = blocks * columns, counters + threads * PADDING
     for turn in range(threads):
         if observe(finished) == tasks:
             return
         owner = (thread + turn) % threads
-        start, end, count = -(-tasks * owner // threads), -(-tasks * (owner + 1) // threads), 0
+        start, end, count = (
+            ceiling_division(tasks * owner, threads),
+            ceiling_division(tasks * (owner + 1), threads),
+            0,
+        )
         while start < end:
             task = start + fetch_add(counters + owner * PADDING, 1)
             if task >= end:

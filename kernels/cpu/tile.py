@@ -4,9 +4,11 @@ One generator serves every row count, format and instruction set. Each output is
 in order of input, whatever the tile's size, which is what makes results independent of batching.
 """
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import product
+from math import ceil
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import torch
@@ -15,6 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from tailrace.kernels.cpu.decoding import Step, read
 from tailrace.kernels.cpu.formats import (
     BF16,
     BFLOAT16,
@@ -23,12 +26,8 @@ from tailrace.kernels.cpu.formats import (
     FLOAT32,
     FLOAT_FORMATS,
     INT8_DOT,
-    MXFP4,
     PANEL,
-    QUANTIZED_FORMATS,
     Format,
-    widen_bfloat16,
-    widen_float16,
 )
 from tailrace.kernels.cpu.native import (
     AVX512,
@@ -51,25 +50,25 @@ from tailrace.kernels.cpu.vector import (
     FLOATS,
     INTS,
     LANES,
-    SHORTS,
     broadcast,
-    constant,
     fma,
     load,
     shuffle,
     store,
 )
 
-FORMATS = [*FLOAT_FORMATS.values(), *QUANTIZED_FORMATS.values(), MXFP4]
+FORMATS: dict[str, Format] = {}  # by the name of their tile
 WIDE = FLOAT_FORMATS[torch.float32]
 TILE_ROWS = 12 if AVX512 else 6
-WIDEN = 0  # as a number of rows, makes a tile write its weights to `out` in the WIDE format
+WIDEN = 0  # as a number of rows, makes a tile write its weights to `out` in the widened format
 WIDEN_ROWS = 16  # this many rows repay converting a panel once, rather than in every tile
 LINE = 64  # bytes
 
 
 # (address, stride, pages): segment i lies i strides from the address, or pages[i] if that is not null.
 Segments: TypeAlias = Annotated[Any, types.Tuple([types.int64, types.int64, numba_type(Ints)])]
+
+Cells: TypeAlias = list[list[Any]]  # a variable for each row and half of the panel
 
 
 class Arguments(NamedTuple):
@@ -78,7 +77,7 @@ class Arguments(NamedTuple):
     rows: int
     segments: int
     x: Address
-    x_stride: int  # bytes between segments
+    x_stride: int  # bytes between a row's slots
     weights: Segments
     ahead: Segments  # weights to prefetch meanwhile
     ahead_step: int  # bytes to prefetch per line of weights: tiles that share a panel share the work
@@ -92,14 +91,20 @@ FIELDS = [numba_type(annotation) for annotation in Arguments.__annotations__.val
 
 def tile_rows(form: Format) -> int:
     """As many as leave registers for the operands."""
+    if form.packed and widens(form):
+        return 2  # more repay widening the panel
     if AVX512:
-        return TILE_ROWS // 2 if form.scaled else TILE_ROWS
+        return TILE_ROWS // 2 if form.operand == CODES else TILE_ROWS
     return TILE_ROWS if form == WIDE else TILE_ROWS - 1
 
 
+def widened(form: Format) -> Format:
+    """The format whose weights are this one's operands, and so give the same sums."""
+    return {FLOAT32: WIDE, BFLOAT16: FLOAT_FORMATS[torch.bfloat16]}.get(form.operand, form)
+
+
 def widens(form: Format) -> bool:
-    """Whether a tile converts each weight to float32, and so gives the same sums as on a WIDE copy."""
-    return form.bits == 16 and form.operand == FLOAT32
+    return widened(form) != form
 
 
 @primitive
@@ -107,38 +112,6 @@ def prefetch(builder: Any, address: Floats) -> None:
     """Into the first-level cache: on Zen 5 one row streams up to 13% faster than from the second."""
     byte = builder.bitcast(address, I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(0), I32(3), I32(1))
-
-
-def read(builder: Any, kind: Any, address: Any, offset: int = 0) -> Any:
-    return builder.load(builder.bitcast(builder.gep(address, [I64(offset)]), kind.as_pointer()), align=1)
-
-
-def decode(builder: Any, form: Format, step: Any, half: int) -> list[Any]:
-    """One step's weights for 16 outputs, as operands of `dot`: one for each word of activations."""
-
-    def masked(value: Any, mask: int) -> Any:
-        return builder.and_(value, constant(value.type, mask))
-
-    def shifted(value: Any, shift: Callable[..., Any], bits: int) -> Any:
-        return shift(value, constant(value.type, bits))
-
-    lane_bytes = form.step * form.bits // 8
-    raw = read(builder, INTS if lane_bytes == 4 else SHORTS, step, half * LANES * lane_bytes)
-    if form.name == "float16":
-        return [widen_float16(builder, raw)]
-    if (
-        form.name == "mxfp4"
-    ):  # as a float16 with the same sign, exponent and mantissa, a code is 2**-14 of itself
-        on_top = [shifted(raw, builder.shl, 12 - 4 * nibble) for nibble in range(4)]
-        return [widen_float16(builder, masked(shifted(code, builder.ashr, 3), 0x8E00)) for code in on_top]
-    if form.name == "bfloat16" and form.operand == FLOAT32:
-        return [shifted(raw, builder.shl, 16), masked(raw, 0xFFFF0000)]
-    words = [raw]
-    if form.name == "int4":
-        words = [masked(shifted(raw, builder.lshr, bits), 0x0F0F0F0F) for bits in (0, 4)]
-    if form.operand == CODES and not INT8_DOT:
-        words = [masked(shifted(word, builder.lshr, bits), 0x00FF00FF) for word in words for bits in (0, 8)]
-    return words
 
 
 def dot(builder: Any, form: Format, sums: Any, weights: Any, word: Any) -> Any:
@@ -158,88 +131,117 @@ def dot(builder: Any, form: Format, sums: Any, weights: Any, word: Any) -> Any:
     return builder.add(sums, builder.add(even, odd))
 
 
+def advance(builder: Any, address: Any, count: Any, size: Any) -> Any:
+    return builder.gep(address, [builder.mul(count, size)])
+
+
+def locate(builder: Any, index: Any, segments: Any) -> Any:
+    base, stride, pages = cgutils.unpack_tuple(builder, segments)
+    place = cgutils.alloca_once_value(builder, index)
+    with builder.if_then(cgutils.is_not_null(builder, pages)):
+        builder.store(builder.sext(builder.load(builder.gep(pages, [index])), I64), place)
+    return advance(builder, builder.inttoptr(base, I8.as_pointer()), builder.load(place), stride)
+
+
+def add_dots(builder: Any, form: Format, sums: Cells, weights: Sequence[Any], words: Any) -> None:
+    """Multiplies each half's weights by every row's word of activations."""
+    for row, own in enumerate(sums):
+        word = broadcast(builder, read(builder, I32, words, row * form.slot_bytes))
+        for cell, operand in zip(own, weights, strict=True):
+            builder.store(dot(builder, form, builder.load(cell), operand, word), cell)
+
+
+def add_floats(builder: Any, form: Format, totals: Cells, steps: list[Step], inputs: Any) -> None:
+    for index, weights in enumerate(zip(*(step.floats() for step in steps), strict=True)):
+        add_dots(builder, form, totals, weights, builder.gep(inputs, [I64(4 * index)]))
+
+
+def words_between(builder: Any, first: int, end: int) -> Iterator[Any]:
+    """Unrolled only for the dot of bytes: LLVM reorders a run of the longer form, and spills its operands."""
+    if INT8_DOT:
+        yield from map(I64, range(first, end))
+    else:
+        with cgutils.for_range(builder, I64(end), start=I64(first)) as loop:
+            yield loop.index
+
+
+def add_codes(builder: Any, form: Format, totals: Cells, steps: list[Step], slot: Any) -> None:
+    """A group's integer sums are exact. They join the totals with the scales of both sides."""
+
+    def trailer(row: int, kind: Any, index: int) -> Any:
+        offset = row * form.slot_bytes + form.depth * CODE_BYTES + 4 * index
+        return broadcast(builder, read(builder, kind, slot, offset))
+
+    for group, input in enumerate(range(0, form.depth, form.group)):
+        starts = [trailer(row, I32, 1 + 2 * group) if form.zero else INTS(None) for row in range(len(totals))]
+        sums = [[cgutils.alloca_once_value(builder, start) for _ in steps] for start in starts]
+        for word in words_between(builder, input // 4, (input + form.group) // 4):
+            words = advance(builder, slot, word, I64(4 * CODE_BYTES))
+            for index, weights in enumerate(zip(*(step.integers(word) for step in steps), strict=True)):
+                add_dots(builder, form, sums, weights, builder.gep(words, [I64(4 * index)]))
+        for half, step in enumerate(steps):
+            zero, scale, offset = (step.factor(name, input) for name in ("zero", "scale", "offset"))
+            offsets = [] if offset is None else [offset]
+            offsets += [] if zero is None else [builder.fmul(zero, scale)]
+            for row, own in enumerate(totals):
+                both = trailer(row, F32, 0) if scale is None else builder.fmul(trailer(row, F32, 0), scale)
+                part = builder.sitofp(builder.load(sums[row][half]), FLOATS)
+                total = fma(builder, part, both, builder.load(own[half]))
+                for offset in offsets:
+                    total = fma(builder, offset, trailer(row, F32, 2 + 2 * group), total)
+                builder.store(total, own[half])
+
+
 def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: Arguments) -> None:
-    steps, step_bytes = form.depth // form.step, PANEL * form.step * form.bits // 8
-    lines = step_bytes // LINE
-    cells = list(product(range(rows), halves))
-    totals = sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
-    if form.scaled:  # each segment has sums of its own, which join the totals with its scale
-        sums = {
-            cell: cgutils.alloca_once(builder, INTS if form.operand == CODES else FLOATS) for cell in cells
-        }
-
-    def advance(address: Any, count: Any, size: Any) -> Any:
-        return builder.gep(address, [builder.mul(count, size)])
-
-    def locate(index: Any, base: Any, stride: Any, pages: Any = None) -> Any:
-        place = cgutils.alloca_once_value(builder, index)
-        if pages is not None:
-            with builder.if_then(cgutils.is_not_null(builder, pages)):
-                builder.store(builder.sext(builder.load(builder.gep(pages, [index])), I64), place)
-        return advance(builder.inttoptr(base, I8.as_pointer()), builder.load(place), stride)
-
-    def target(row: int, half: int) -> Any:
-        return builder.gep(advance(given.out, I64(row), given.out_stride), [I64(half * LANES)])
-
-    def trailer(slots: Any, row: int, kind: Any, offset: int) -> Any:
-        offset += row * form.slot_bytes + form.depth * CODE_BYTES
-        return broadcast(builder, read(builder, kind, slots, offset))
-
+    totals = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in halves] for _ in range(rows)]
+    cells = [
+        (
+            totals[row][index],
+            builder.gep(advance(builder, given.out, I64(row), given.out_stride), [I64(half * LANES)]),
+        )
+        for row, (index, half) in product(range(rows), enumerate(halves))
+    ]
     with builder.if_then(cgutils.is_not_null(builder, given.resume)):
-        for cell in cells:
-            builder.store(load(builder, target(*cell)), totals[cell])
+        for total, target in cells:
+            builder.store(load(builder, target), total)
 
+    steps, x = form.span // form.step, builder.inttoptr(given.x, I8.as_pointer())
+    lines = ceil(form.segment_bytes / (steps * LINE))  # that each step prefetches
     with cgutils.for_range(builder, given.segments) as segment:
-        slots = locate(segment.index, given.x, given.x_stride)
-        weights = locate(segment.index, *cgutils.unpack_tuple(builder, given.weights))
-        upcoming = locate(segment.index, *cgutils.unpack_tuple(builder, given.ahead))
-        for row, half in cells if form.scaled else []:
-            start = trailer(slots, row, I32, 4) if form.operand == CODES else FLOATS(None)
-            builder.store(start, sums[row, half])
-
+        slots = advance(builder, x, builder.mul(segment.index, I64(form.span // form.depth)), given.x_stride)
+        weights, upcoming = (locate(builder, segment.index, place) for place in (given.weights, given.ahead))
         with cgutils.for_range(builder, I64(steps)) as step:
-            here = advance(weights, step.index, I64(step_bytes))
-            decoded = {half: decode(builder, form, here, half) for half in halves}
-            words = len(decoded[halves[0]])
-            inputs = advance(slots, step.index, I64(4 * words))
             for line in range(lines):
                 index = builder.add(builder.mul(step.index, I64(lines)), I64(line))
-                prefetch(builder, advance(upcoming, index, given.ahead_step))
-            for word, (row, half) in product(range(words), cells):
-                value = broadcast(builder, read(builder, I32, inputs, row * form.slot_bytes + 4 * word))
-                before = builder.load(sums[row, half])
-                builder.store(dot(builder, form, before, decoded[half][word], value), sums[row, half])
+                prefetch(builder, advance(builder, upcoming, index, given.ahead_step))
+            stride = given.x_stride if form.packed else I64(form.slot_bytes // steps)
+            current = [Step(builder, form, weights, step.index, half) for half in halves]
+            add = add_codes if form.operand == CODES else add_floats
+            add(builder, form, totals, current, advance(builder, slots, step.index, stride))
 
-        if form.has_scales:
-            prefetch(builder, advance(upcoming, I64(steps * lines), given.ahead_step))
-        for row, half in cells if form.scaled else []:
-            part, scale = builder.load(sums[row, half]), constant(FLOATS, 2.0**14)
-            if form.operand == CODES:
-                part, scale = builder.sitofp(part, FLOATS), trailer(slots, row, F32, 0)
-            if form.has_scales:
-                stored = read(builder, SHORTS, weights, steps * step_bytes + 2 * LANES * half)
-                scale = builder.fmul(scale, widen_bfloat16(builder, stored))
-            builder.store(fma(builder, part, scale, builder.load(totals[row, half])), totals[row, half])
-
-    for cell in cells:
-        store(builder, target(*cell), builder.load(totals[cell]))
+    for total, target in cells:
+        store(builder, target, builder.load(total))
 
 
 def emit_widening(builder: Any, form: Format, given: Arguments) -> None:
-    source = builder.inttoptr(builder.extract_value(given.weights, 0), I8.as_pointer())
-    with cgutils.for_range(builder, builder.mul(given.segments, I64(form.depth // form.step))) as step:
-        inputs = builder.mul(step.index, I64(form.step * PANEL))
-        here, target = builder.gep(source, [builder.add(inputs, inputs)]), builder.gep(given.out, [inputs])
+    steps, words = form.span // form.step, form.step // widened(form).step
+    with (
+        cgutils.for_range(builder, given.segments) as segment,
+        cgutils.for_range(builder, I64(steps)) as step,
+    ):
+        weights = locate(builder, segment.index, given.weights)
+        done = builder.add(builder.mul(segment.index, I64(steps)), step.index)
+        target = advance(builder, given.out, done, I64(words * PANEL))
         for half in range(2):
-            for word, weights in enumerate(decode(builder, form, here, half)):
+            for word, operand in enumerate(Step(builder, form, weights, step.index, half).floats()):
                 place = builder.gep(target, [I64(word * PANEL + half * LANES)])
-                store(builder, place, builder.bitcast(weights, FLOATS))
+                store(builder, place, builder.bitcast(operand, FLOATS))
 
 
 @intrinsic(prefer_literal=True)
-def dispatch(typing_context: Any, index: Any, arguments: Any) -> Any:
+def dispatch(typing_context: Any, name: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        form = FORMATS[index.literal_value]
+        form = FORMATS[name.literal_value]
         given = Arguments(*cgutils.unpack_tuple(builder, builder.load(values[1]), len(FIELDS)))
         end = builder.append_basic_block()
         switch = builder.switch(given.rows, end)
@@ -256,16 +258,18 @@ def dispatch(typing_context: Any, index: Any, arguments: Any) -> Any:
             builder.branch(end)
         builder.position_at_end(end)
 
-    return types.void(index, arguments), emit
+    return types.void(name, arguments), emit
 
 
 @cache
 def tile_for(form: Format) -> Native:
-    index = FORMATS.index(form)
+    name = f"{form.name}_{hashlib.sha256(repr(form).encode()).hexdigest()[:16]}"
+    FORMATS[name] = form
 
     def tile(arguments: Any) -> None:
-        dispatch(index, arguments)
+        dispatch(name, arguments)
 
+    tile.__qualname__ += f"_{name}"  # its symbol, and its file in the cache
     return Native(tile, types.void(types.CPointer(types.Tuple(FIELDS))))
 
 

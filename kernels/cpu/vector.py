@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_cast, models, register_model
 
-from tailrace.kernels.cpu.native import F32, I16, I32, I64, Floats, call, define, primitive
+from tailrace.kernels.cpu.native import F32, I16, I32, I64, Floats, call, define, inlined, primitive
 
 LANES = 16
 FLOATS, INTS, SHORTS, FLAGS = (ir.VectorType(lane, LANES) for lane in (F32, I32, I16, ir.IntType(1)))
@@ -28,6 +28,11 @@ class VectorModel(models.PrimitiveModel):
 VECTOR = VectorType()
 Vector: TypeAlias = Annotated[Any, VECTOR]
 Mask: TypeAlias = Annotated[Any, types.uint16]  # a bit per lane
+
+
+@inlined
+def ceiling_division(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 def constant(kind: Any, value: float) -> Any:

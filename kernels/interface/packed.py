@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,6 +71,30 @@ class Scales(NamedTuple):
         return (blocks * self.floats.float()[..., None]).flatten(1)
 
 
+class Field(NamedTuple):
+    """How one of a packed weight's tensors of factors is stored. Two of the same name multiply."""
+
+    name: Literal["scale", "offset", "zero"]
+    dtype: torch.dtype
+    span: int  # inputs per number
+    bits: int  # 4 if two numbers fit a byte
+
+
+class Scheme(NamedTuple):
+    """All that a kernel's code depends on."""
+
+    dtype: torch.dtype  # of the codes
+    bits: int
+    zero: int
+    table: tuple[int, ...] | None
+    fields: tuple[Field, ...]  # none if there is only a scale for each output, which can follow the sum
+
+
+def planes(bits: int) -> list[tuple[int, int]]:
+    """A code is stored in pieces that divide a byte. These are their widths, and their lowest bits."""
+    return [(width, bits & -2 * width) for width in (8, 4, 2, 1) if bits & width]
+
+
 @dataclass(frozen=True, eq=False)
 class Packed:
     """weight = level * scale - offset, where a code's level is table[code], or else code - zero.
@@ -98,6 +122,28 @@ class Packed:
         return replace(
             self, codes=self.codes[rows], scales=self.scales.rows(rows), offsets=offsets, zero=zero
         )
+
+    @property
+    def scheme(self) -> Scheme:
+        fields, zero = tuple(self.fields()), 0 if isinstance(self.zero, Tensor) else self.zero
+        per_output = len(fields) == 1 and self.group >= self.shape[1]
+        return Scheme(self.codes.dtype, self.bits, zero, self.table, () if per_output else fields)
+
+    def fields(self) -> dict[Field, Tensor]:
+        group = self.group if self.group < self.shape[1] else self.shape[1] + -self.shape[1] % 32
+        found = {Field("zero", torch.uint8, group, 8): self.zero} if isinstance(self.zero, Tensor) else {}
+        names: dict[Literal["scale", "offset"], Scales | None] = {
+            "scale": self.scales,
+            "offset": self.offsets,
+        }
+        for name, scales in names.items():
+            if scales:
+                floats, multipliers, bits = scales
+                block = group if multipliers is None else group * multipliers.shape[1] // floats.shape[1]
+                found[Field(name, floats.dtype, block, 8 * floats.itemsize)] = floats
+                if multipliers is not None:
+                    found[Field(name, torch.int8, group, 4 if bits <= 4 else 8)] = multipliers
+        return found
 
     def dequantize(self) -> Tensor:
         """The weight in float32, with its columns as the transform leaves the activations'."""

@@ -81,6 +81,7 @@ def test_a_recording_replays_on_new_inputs_and_fewer_rows():
 def test_every_operation_with_avx2_alone():
     features = "+64bit,+sse2,+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parent, "-k", "not triton and not avx2"]
+    chosen = "not triton and not avx2 and (not test_packed or Q4_K or MXFP4 or FP8)"
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parent, "-k", chosen]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

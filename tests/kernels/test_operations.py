@@ -1,8 +1,6 @@
 """Every operation of the CPU and Triton back ends, against the reference, on ragged and odd shapes."""
 
-import importlib.util
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
@@ -15,41 +13,8 @@ from tailrace.kernels.interface import (
     Norm,
     SamplingBatch,
 )
-from tailrace.kernels.reference import ReferenceKernels
-from tests.kernels.operands import ACTIVATIONS, CPU, attention_layer, matrix, mxfp4, ragged_batch, sliced
-
-# Of the result's largest value: a few roundings of each type.
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
-DTYPES = list(TOLERANCE)
-
-
-@cache
-def kernels_for(backend, dtype):
-    if backend == "cpu":
-        from tailrace.kernels.cpu import CpuKernels
-
-        return CpuKernels(CPU, dtype, threads=2)
-    if not importlib.util.find_spec("triton") or torch.cuda.is_available():
-        pytest.skip("needs Triton's interpreter; benchmarks/gpu_check.py covers a real GPU")
-    if dtype == torch.bfloat16:
-        pytest.skip("Triton's interpreter has no bfloat16")
-    from tailrace.kernels.triton import TritonKernels
-
-    return TritonKernels(CPU, dtype)
-
-
-@pytest.fixture(params=["cpu", "triton"])
-def both(request):
-    """Gives what `operation(kernels)` returns on the back end under test, and on the reference."""
-    torch.manual_seed(0)
-    return lambda operation, dtype=torch.float32: (
-        operation(kernels_for(request.param, dtype)),
-        operation(ReferenceKernels(CPU, dtype)),
-    )
-
-
-def assert_near(actual, expected, tolerance=TOLERANCE[torch.float32]):
-    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=tolerance * float(expected.abs().max()))
+from tests.kernels.backends import DTYPES, TOLERANCE, assert_near, kernels_for
+from tests.kernels.operands import ACTIVATIONS, attention_layer, matrix, ragged_batch, sliced
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -159,10 +124,10 @@ def test_attention_to_scores_that_change_steeply_along_the_context(both, rise):
 
 
 @pytest.mark.parametrize(("rows", "renormalize"), [(1, True), (23, False)])
-@pytest.mark.parametrize("storage", ["float", "int8", "mxfp4"])
+@pytest.mark.parametrize("storage", ["float", "int8"])
 def test_experts(both, rows, renormalize, storage):
-    make, quantization = mxfp4 if storage == "mxfp4" else matrix, "int8" if storage == "int8" else None
-    up, down = [make(64, 96) for _ in range(5)], [make(45, 32) for _ in range(5)]
+    quantization = "int8" if storage == "int8" else None
+    up, down = [matrix(64, 96) for _ in range(5)], [matrix(45, 32) for _ in range(5)]
     x, logits, scales = sliced(rows, 96), sliced(rows, 5), None if renormalize else torch.rand(5)
 
     def run(kernels):
