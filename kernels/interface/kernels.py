@@ -64,7 +64,7 @@ class Kernels(ABC):
         quantization: Quantization | None = None,
         count: int = 1,
     ) -> Linear:
-        """Takes `count` matrices of one shape, one at a time. MXFP4 weights stay as they are."""
+        """Takes `count` matrices of one shape, one at a time. Packed bands stay as they are."""
 
     @abstractmethod
     def page_bytes(self, attention: Attention) -> int:
@@ -79,7 +79,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
-        """Rows of an unquantized matrix, in float32. A tied output head is thus stored once."""
+        """Rows of a matrix of one band, without a transform, in float32. A tied head is thus stored once."""
 
     @abstractmethod
     def take(self, x: Tensor, rows: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 
 from tailrace.kernels.interface import (
     IDENTITY,
@@ -31,12 +30,11 @@ from tailrace.kernels.triton.attention import attend
 from tailrace.kernels.triton.attention_plan import Planner
 from tailrace.kernels.triton.delta_net import delta_net
 from tailrace.kernels.triton.experts import mix_experts
-from tailrace.kernels.triton.gpu import INTERPRETER, capture, open_gpu, unrounded_product
-from tailrace.kernels.triton.matmul import multiply
+from tailrace.kernels.triton.gpu import INTERPRETER, capture, open_gpu
+from tailrace.kernels.triton.linear import embed, project
 from tailrace.kernels.triton.norm import add_norm
 from tailrace.kernels.triton.pooling import pool
 from tailrace.kernels.triton.rotary import cache_shape, own_pages, rotate_and_store
-from tailrace.kernels.triton.weights import DeviceLinear
 
 
 class TritonKernels(Kernels):
@@ -76,8 +74,7 @@ class TritonKernels(Kernels):
         return torch.empty(cache_shape(attention, pages), dtype=self.cache_dtype, device=self.device)
 
     def embed(self, table: Linear, ids: Tensor, scale: float = 1.0) -> Tensor:
-        assert isinstance(table, DeviceLinear) and table.format == "plain"
-        return pointwise.gather(self.gpu, table.weights[0], ids, scale, torch.float32)
+        return embed(self.gpu, table, ids, scale)
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return pointwise.gather(self.gpu, x, rows, 1.0, x.dtype)
@@ -86,15 +83,7 @@ class TritonKernels(Kernels):
         return pool(self.gpu, x, pooling, starts, ends)
 
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
-        assert isinstance(linear, DeviceLinear)
-        x, dtype, bias = x.to(self.dtype), torch.float32 if float32 else self.dtype, None
-        if linear.format != "plain":
-            terms = multiply(self.gpu, x, linear, dtype)
-        elif float32:
-            terms, bias = unrounded_product(x, linear.weights[0])[None], linear.biases
-        else:
-            terms = functional.linear(x, linear.weights[0], linear.narrow_bias)[None]
-        return pointwise.finish(self.gpu, terms, bias, linear.activation, dtype)
+        return project(self.gpu, x.to(self.dtype), linear, float32)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return add_norm(self.gpu, x, None, 1.0, norm, torch.float32)
