@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Finish = Literal["stop", "length", "tool_calls"]
+Alternatives = tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
 BlockKind = Literal["text", "reasoning", "call"]
 
 
@@ -34,7 +35,7 @@ class Part(NamedTuple):
 class Scored(NamedTuple):
     token: int
     logprob: float | None  # None for the first token of a prompt
-    top: tuple[tuple[int, float], ...]
+    top: Alternatives
     offset: int  # where the token starts in the text
 
 

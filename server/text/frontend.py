@@ -10,15 +10,15 @@ from tailrace.server.messages import Ready, Request, Sampling
 from tailrace.server.text import limits
 from tailrace.server.text.answer import Answer, Event, Usage
 from tailrace.server.text.detokenizer import Markers
-from tailrace.server.text.grammar import reply_grammar
+from tailrace.server.text.grammar import GrammarWriter
+from tailrace.server.text.infill import Infill
 from tailrace.server.text.output import Echo, Output, Style
-from tailrace.server.text.parser import Expectation, Stage
+from tailrace.server.text.planning import ReplyPlan, plan_reply
 from tailrace.server.text.request import ContextOverflow, Conversation, Generation, Options, RequestError
 from tailrace.server.text.template import ChatTemplate
 from tailrace.server.text.tokenizer import SAMPLING_DEFAULTS, Tokenizer
 
 GREEDY_BELOW = 1e-5  # dividing logits by less could overflow
-PROMPT_TAIL = 16  # tokens; enough to hold a marker of reasoning
 
 
 @dataclass(eq=False, slots=True)
@@ -53,53 +53,51 @@ class Frontend:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None, ready: Ready):
         self.tokenizer, self.template, self.ready = tokenizer, template, ready
         self._ids = itertools.count()
-        markers = template.format.markers if template else ""
-        self._markup = frozenset(token for text, token in tokenizer.added.items() if text in markers)
+        self._infill = Infill.find(tokenizer)
 
     def prepare(self, generation: Generation, tenant: int = 0) -> Job:
         """Raises RequestError for whatever the engine could not run."""
-        options, source = generation.options, generation.prompts
+        options = generation.options
         prompts = self._prompts(generation)
-        expectation = self._expect(source, prompts[0]) if isinstance(source, Conversation) else None
         self.check_ids(options.logit_bias, "logit_bias")
         self.check_ids(options.stop_token_ids, "stop_token_ids")
-        hidden = self.tokenizer.special if options.skip_special_tokens else frozenset()
+        plan = self._plan(generation, prompts[0])
         style = Style(
             self.tokenizer,
-            hidden=hidden - self._markup if expectation else hidden,
+            hidden=self.tokenizer.special - plan.markup_tokens
+            if options.skip_special_tokens
+            else frozenset(),
             stops=Markers(filter(None, options.stop)) if any(options.stop) else None,
-            expectation=expectation,
-            continues_prompt=not isinstance(source, Conversation) or source.continue_final_message,
+            reply=plan.spec,
+            continues_prompt=plan.continues_prompt and not self.ready.decoder_prompt,
+            shows_reasoning=plan.shows_reasoning,
+            prompt_logprobs=generation.prompt_logprobs,
+            logprobs=generation.logprobs,
         )
+        ends = () if options.ignore_eos else dict.fromkeys([*self.tokenizer.eos, *plan.ends])
+        tops = [top for top in (generation.logprobs, generation.prompt_logprobs) if top is not None]
+        writer = GrammarWriter(self.tokenizer)
+        grammar = writer.write(options.structured_outputs, plan.spec, generation.constraint_field)
         common = Request(
             id=0,
             prompt=(),
             max_tokens=0,
-            min_tokens=options.min_tokens,
-            stop_token_ids=(*options.stop_token_ids, *(() if options.ignore_eos else self._eos())),
+            stop_token_ids=(*options.stop_token_ids, *(end for end in ends if end < self.ready.vocab_size)),
             token_limit=min(self.tokenizer.size, self.ready.vocab_size),
-            logprobs=generation.logprobs,
-            score_prompt=generation.echo and generation.logprobs is not None,
-            grammar=reply_grammar(
-                self.tokenizer, options.structured_outputs, expectation, generation.constraint_field
-            ),
+            logprobs=max(tops, default=None),
+            score_prompt=generation.scores_prompt,
+            grammar=grammar.source if grammar else None,
+            grammar_memory=grammar.memory if grammar else 0,
+            reasoning_budget=plan.budget,
             prediction=self._prediction(generation.prediction),
             cache_salt=hashlib.sha256(f"{tenant}:{options.cache_salt}".encode()).digest(),
             tenant=tenant,
         )
-        requests = [
-            replace(
-                common,
-                prompt=prompt,
-                max_tokens=self._room(generation, prompt),
-                sampling=self._sampling(options),
-            )
-            for prompt in prompts
-        ]
-        check_logprobs(requests, options.n)
+        most = longest_answer(generation, prompts, common.logprobs)
         outputs: list[Output] = []
-        for request in requests:
-            echo = self._echo(request.prompt, generation) if generation.echo else None
+        for prompt in prompts:
+            request = self._request(common, generation, prompt, most)
+            echo = self._echo(prompt, generation) if generation.echo else None
             for choice in range(options.n):
                 outputs.append(
                     Output(len(outputs), replace(request, id=next(self._ids), choice=choice), style, echo)
@@ -124,8 +122,31 @@ class Frontend:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.ready.vocab_size:
             raise RequestError(f"{name}: token ids must be from 0 to {self.ready.vocab_size - 1}.", name)
 
-    def _eos(self) -> list[int]:
-        return [token for token in self.tokenizer.eos if token < self.ready.vocab_size]
+    def _plan(self, generation: Generation, prompt: Sequence[int]) -> ReplyPlan:
+        if isinstance(generation.prompts, Conversation) and self.template:
+            constrained = generation.options.structured_outputs is not None
+            return plan_reply(generation.prompts, prompt, constrained, self.template, self.tokenizer)
+        return ReplyPlan(ends=self._infill.ends if generation.suffix and self._infill else ())
+
+    def _request(
+        self, common: Request, generation: Generation, prompt: tuple[int, ...], most: int
+    ) -> Request:
+        options, start = generation.options, self.ready.decoder_prompt
+        max_tokens = min(self._room(generation, prompt), most)
+        if options.min_tokens > max_tokens:
+            raise RequestError(f"min_tokens: at most {max_tokens} tokens can be generated.", "min_tokens")
+        request = replace(
+            common,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            min_tokens=options.min_tokens,
+            sampling=self._sampling(options),
+        )
+        if not start:
+            return request
+        least = min(max(self.tokenizer.min_length - len(start), 0), max_tokens)
+        min_tokens = options.min_tokens if "min_tokens" in options.model_fields_set else least
+        return replace(request, prompt=start, encoder_prompt=prompt, min_tokens=min_tokens)
 
     def _echo(self, prompt: Sequence[int], generation: Generation) -> Echo:
         """Shows the control tokens that were typed, but not the BOS that the tokenizer adds."""
@@ -138,13 +159,18 @@ class Frontend:
         sources = [generation.prompts] if isinstance(generation.prompts, Conversation) else generation.prompts
         if not 0 < len(sources) * generation.options.n <= limits.SEQUENCES:
             raise RequestError(f"{name}: prompts times n must be from 1 to {limits.SEQUENCES}.", name)
+        if self.ready.decoder_prompt and (generation.echo or generation.scores_prompt):
+            name = "echo" if generation.echo else "prompt_logprobs"
+            raise RequestError(f"{name}: an encoder-decoder does not continue its prompt.", name)
         prompts = []
         for source in sources:
-            tokens: Sequence[int] = (
-                self.encode(source, limit, name, generation.add_special_tokens)
-                if isinstance(source, str | Conversation)
-                else source
-            )
+            tokens: Sequence[int]
+            if generation.suffix:
+                tokens = self._encode_gap(source, generation)
+            elif isinstance(source, str | Conversation):
+                tokens = self.encode(source, limit, name, generation.add_special_tokens)
+            else:
+                tokens = source
             if not tokens and source == "" and self.tokenizer.bos is not None:
                 tokens = [self.tokenizer.bos]
             if not tokens:
@@ -154,18 +180,26 @@ class Frontend:
             prompts.append(tuple(tokens))
         return prompts
 
+    def _encode_gap(self, prefix: object, generation: Generation) -> list[int]:
+        if self._infill is None:
+            raise RequestError("suffix: this model has no tokens for filling in the middle.", "suffix")
+        if not isinstance(prefix, str) or generation.echo:
+            raise RequestError("suffix: it needs a prompt that is text, and no echo.", "suffix")
+        self.tokenizer.refuse_hopeless(prefix + generation.suffix, self.ready.max_model_len, "prompt")
+        return self._infill.encode(prefix, generation.suffix, generation.add_special_tokens)
+
     def _room(self, generation: Generation, prompt: Sequence[int]) -> int:
-        """How many tokens may follow the prompt."""
+        """How many tokens the context leaves for the answer. An encoder has a context of its own."""
         options, limit = generation.options, self.ready.max_model_len
-        room = max(limit - len(prompt), 1)
+        used = len(prompt) if len(prompt) > limit else len(self.ready.decoder_prompt or prompt)
+        room = max(limit - used, 1)
         wanted = room if options.max_tokens is None else options.max_tokens
         if generation.fit_context:
             wanted = min(wanted, room)
-        if len(prompt) + wanted > limit:
-            name = generation.prompt_field if len(prompt) >= limit else "max_tokens"
-            raise ContextOverflow(name, limit, len(prompt), wanted)
-        if options.min_tokens > wanted:
-            raise RequestError(f"min_tokens: at most {wanted} tokens can be generated.", "min_tokens")
+        if used + wanted > limit:
+            raise ContextOverflow(
+                generation.prompt_field if used >= limit else "max_tokens", limit, used, wanted
+            )
         return wanted
 
     def _sampling(self, options: Options) -> Sampling:
@@ -190,35 +224,20 @@ class Frontend:
         self.check_ids(tokens, "prediction")
         return tuple(tokens)
 
-    def _expect(self, conversation: Conversation, prompt: Sequence[int]) -> Expectation | None:
-        """None if there is nothing to parse the reply for."""
-        assert self.template is not None
-        form, named, choice = self.template.format, conversation.named_tool, conversation.tool_choice
-        tools = {
-            tool.name: tool for tool in conversation.tools if choice != "none" and named in (None, tool.name)
-        }
-        must_call = named is not None or choice == "required"
-        if must_call and not tools:
-            raise RequestError("tool_choice: it asks for a tool that is not in tools.", "tool_choice")
-        if not tools and not form.thought:
-            return None
-        parallel = conversation.parallel_calls
-        if parallel is None:  # forced to call, a model that was never trained to would repeat itself
-            parallel = form.native or not must_call
-        stage: Stage = "answer" if conversation.continue_final_message else "start"
-        if form.thought:
-            tail = self.tokenizer.decode(prompt[-PROMPT_TAIL:]).rstrip()
-            if tail.endswith(form.thought[0]):
-                stage = "reasoning"
-            elif tail.endswith(form.thought[1]) and not form.answer_opener:
-                stage = "answer"
-        return Expectation(form, stage, tools, must_call, parallel and named is None)
 
-
-def check_logprobs(requests: list[Request], choices: int) -> None:
-    if (top := requests[0].logprobs) is None:
-        return
-    positions = sum(request.max_tokens + request.score_prompt * len(request.prompt) for request in requests)
-    if positions * choices * (top + 1) > limits.REPORTED_LOGPROBS:
-        message = f"a reply holds at most {limits.REPORTED_LOGPROBS}; ask for fewer, or lower max_tokens."
-        raise RequestError(f"logprobs: {message}", "logprobs")
+def longest_answer(generation: Generation, prompts: list[tuple[int, ...]], top: int | None) -> int:
+    """What the limits on a whole reply leave for each answer. A request that insists on more is refused."""
+    options, prompt_tokens = generation.options, sum(map(len, prompts))
+    bounds = [("max_tokens", "tokens", limits.REPLY_TOKENS, 1, generation.echo)]
+    if top is not None:
+        bounds.append(("logprobs", "logprobs", limits.REPORTED_LOGPROBS, top + 1, generation.scores_prompt))
+    needed = 1 if options.max_tokens is None or generation.fit_context else options.max_tokens
+    lengths = []
+    for name, what, limit, each, repeats_prompt in bounds:
+        lengths.append((limit // (options.n * each) - repeats_prompt * prompt_tokens) // len(prompts))
+        if lengths[-1] < needed:
+            message = (
+                f"a reply holds at most {limit} {what}, over all its prompts and choices; ask for fewer."
+            )
+            raise RequestError(f"{name}: {message}", name)
+    return min(lengths)

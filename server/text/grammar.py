@@ -1,149 +1,165 @@
 """The llguidance grammar of a whole reply: reasoning, then a constrained answer or tool calls."""
 
 import json
-import re
+import time
+from dataclasses import replace
 
-from llguidance import LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 from pydantic_core import from_json
 
-from tailrace.server.text.parser import Expectation
+from tailrace.server.text.argument_grammar import ArgumentGrammar
+from tailrace.server.text.enforcing import (
+    closed,
+    json_grammar,
+    outline,
+    without_dead_ends,
+    without_look_arounds,
+)
+from tailrace.server.text.lark import ANYTHING, Lark, one_of
+from tailrace.server.text.parser import ReplySpec
 from tailrace.server.text.request import Constraint, Json, RequestError, Tool
+from tailrace.server.text.sandbox import CheckedGrammar
 from tailrace.server.text.tokenizer import Tokenizer
 
-# White space is fixed, since a model that may write any amount of it sometimes never stops.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
-ANYTHING = "(?s:.*)"
 TAUGHT_CALLS = 8  # a model that was never trained on tools may go on calling for ever
+SEARCH_SECONDS = 5  # for finding the parts of a grammar that cannot be enforced
+UNFIT = (
+    TypeError,
+    ValueError,
+    RecursionError,
+    TimeoutError,
+)  # TypeError: a keyword has a value of the wrong type
 
 
-def json_grammar(schema: Json) -> Json:
-    return {"json_schema": schema | {"x-guidance": JSON_STYLE}}
-
-
-def answer_grammar(constraint: Constraint) -> Json:
+def lark_of(constraint: Constraint) -> str | None:
+    """None if it asks for JSON."""
     if constraint.regex is not None:
-        return {"lark_grammar": f"start: /{regex_to_lark(constraint.regex)}/"}
+        return f"start: /{regex_to_lark(constraint.regex)}/"
     if constraint.choice is not None:
-        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in constraint.choice)
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
-    if constraint.grammar is not None:
-        return {"lark_grammar": constraint.grammar}
-    schema = constraint.json_schema
-    if schema is None:
-        return json_grammar({"type": "object"})
-    return json_grammar(from_json(schema) if isinstance(schema, str) else schema)
+        choices = one_of(json.dumps(text, ensure_ascii=False) for text in constraint.choice)
+        return f"start: CHOICE\nCHOICE: {choices}"
+    return constraint.grammar
 
 
-def arguments_schema(tool: Tool) -> Json:
-    """A tool gets no arguments but those it declares, unless its schema says more than that."""
-    schema: Json = {"type": "object"} | (tool.parameters or {"properties": {}})
-    closed = schema.keys() <= PLAIN_OBJECT and all(
-        name in schema.get("properties", ()) for name in schema.get("required", ())
-    )
-    return schema | {"additionalProperties": False} if closed and "properties" in schema else schema
+def write_calls(lark: Lark, spec: ReplySpec) -> str:
+    """One or more calls, from just behind the first opener."""
+    syntax = spec.markup.calls
+    arguments = ArgumentGrammar(lark, syntax.arguments)
+    options = []
+    for tool in spec.tools.values():
+        if tool.input_form and (grammar := lark_of(tool.input_form)):
+            rule = arguments.following(grammar)
+        elif tool.strict or spec.must_call:
+            rule = arguments.fitting(closed(tool.parameters), lenient=not tool.strict)
+        else:
+            rule = arguments.anything()
+        options.append(f"{lark.literal(tool.name + syntax.middle)} {rule}")
+    call = lark.define("call", one_of(options))
+    more = ""
+    if syntax.between is not None and spec.parallel_calls:
+        times = f"{{0,{TAUGHT_CALLS - 1}}}" if spec.markup.taught else "*"
+        more = f"({lark.literal(syntax.between)} {call}){times}"
+    head = syntax.head.removeprefix("".join(syntax.openers[:1]))
+    return lark.define("calls", f"{lark.literal(head)} {call} {more} {lark.literal(syntax.tail)}")
+
+
+def write_reply(lark: Lark, answer: Json | None, spec: ReplySpec) -> str:
+    markup, openers = spec.markup, spec.markup.calls.openers
+    header = lark.literal(markup.final_header) if spec.stage != "continuation" else ""
+    endings = [f"{header} {lark.embed(answer)}"] if answer and not spec.must_call else []
+    if spec.tools:
+        calls, opener = write_calls(lark, spec), lark.literal("".join(openers[:1]))
+        if spec.must_call or answer:
+            endings.append(f"{opener} {calls}")
+        elif markup.final_header or not openers:  # text and calls do not mix
+            text = f"/{ANYTHING}/" if openers else f"/[^{{[:space:]]{ANYTHING}/"
+            endings += [f"{header} {text}", f"{opener} {calls}"]
+        else:
+            endings += [lark.text_without(*openers), f"{lark.text_through(openers[0], openers[1:])} {calls}"]
+    body = one_of(endings)
+    if spec.stage == "reasoning" or (spec.stage == "start" and markup.thinks):
+        gap = "" if markup.final_header else r"/\n{0,2}/"
+        thought = f"{lark.text_through(markup.thought.end)} {gap}"
+        body = (
+            f"{thought} {body}"
+            if spec.stage == "reasoning"
+            else f"({lark.literal(markup.thought.start)} {thought})? {body}"
+        )
+    return lark.finish(body)
 
 
 class GrammarWriter:
-    def __init__(self, tokenizer: Tokenizer, guidance: LLTokenizer):
-        self._tokenizer, self._guidance = tokenizer, guidance
-        self._rules: list[str] = []
-        self._grammars: list[Json] = []
+    """For one request."""
 
-    def write(self, answer: Json | None, expected: Expectation | None) -> str:
-        if expected is None:
-            return json.dumps({"grammars": [answer]})
-        form, required = expected.format, expected.must_call
-        lead = self._literal(form.answer_opener) if expected.stage == "start" else ""
-        endings = [f"{lead} {self._embed(answer)}"] if answer and not required else []
-        if expected.tools:
-            calls = self._calls(expected)
-            if required or answer:
-                endings.append(f"{self._literal(form.opener)} {calls}")
-            elif form.answer_opener or not form.opener:  # text and calls do not mix
-                self._rules.append(f"ANSWER: /{'' if form.opener else '[^{[:space:]]'}{ANYTHING}/")
-                endings += [f"{lead} ANSWER", f"{self._literal(form.opener)} {calls}"]
-            else:
-                self._rules.append(f"ANSWER: {self._without(form.opener)}")
-                endings += ["ANSWER", f"{self._through('preamble', form.opener)} {calls}"]
-        body = f"({' | '.join(endings)})"
-        if form.thought and expected.stage != "answer":
-            start, end = form.thought
-            gap = "" if form.answer_opener else r"/\n{0,2}/"
-            thought = f"{self._through('thought', end)} {gap}"
-            body = (
-                f"{thought} {body}"
-                if expected.stage == "reasoning"
-                else f"({self._literal(start)} {thought})? {body}"
-            )
-        top = {"lark_grammar": "\n".join([f"start: {body}", *self._rules])}
-        return json.dumps({"grammars": [top, *self._grammars]})
+    def __init__(self, tokenizer: Tokenizer):
+        self._tokenizer, self._compile = tokenizer, tokenizer.sandbox.check
+        self._deadline = time.monotonic() + SEARCH_SECONDS
 
-    def _calls(self, expected: Expectation) -> str:
-        """One or more calls, from just behind the first opener."""
-        form = expected.format
-        options = []
-        for tool in expected.tools.values():
-            schema = arguments_schema(tool) if expected.must_call or tool.strict else {"type": "object"}
-            head = self._literal(form.before_name + tool.name + form.after_name)
-            options.append(f"{head} {self._embed(json_grammar(schema))}")
-        self._rules.append(f"call: ({' | '.join(options)}) {self._literal(form.closer)}")
-        if form.separator is None or not expected.parallel_calls:
-            return "call"
-        more = "*" if form.native else f"{{0,{TAUGHT_CALLS - 1}}}"
-        return f"call ({self._literal(form.separator + form.opener)} call){more}"
+    def write(
+        self, constraint: Constraint | None, spec: ReplySpec | None, field: str
+    ) -> CheckedGrammar | None:
+        """None if the reply is free. What has to be enforced, and cannot be, is refused."""
+        must_call, tools = (spec.must_call, spec.tools.values()) if spec else (False, ())
+        if not (constraint or must_call or any(tool.strict or tool.input_form for tool in tools)):
+            return None
+        if must_call or not constraint:
+            field = "tools"
+        if self._tokenizer.guidance is None:
+            raise RequestError(f"{field}: this model's tokenizer does not support constrained output.", field)
+        try:
+            answer = self._answer(constraint) if constraint else None
+            if spec is None or not (spec.tools or spec.markup.thinks or spec.stage == "reasoning"):
+                return self._compile(json.dumps({"grammars": [answer]}))
+            spec = replace(spec, tools={tool.name: self._prepared(tool, must_call) for tool in tools})
+            try:
+                return self._reply(answer, spec)
+            except UNFIT:
+                fit = {name: self._enforceable(tool, spec) for name, tool in spec.tools.items()}
+                return self._reply(answer, replace(spec, tools=fit))
+        except RequestError:
+            raise
+        except UNFIT as error:
+            raise RequestError(f"{field}: cannot be enforced: {str(error)[:500]}", field) from error
 
-    def _embed(self, grammar: Json) -> str:
-        name = f"part{len(self._grammars)}"
-        self._grammars.append(grammar | {"name": name})
-        return f"@{name}"
+    def _reply(self, answer: Json | None, spec: ReplySpec) -> CheckedGrammar:
+        return self._compile(write_reply(Lark(self._tokenizer), answer, spec))
 
-    def _special(self, text: str) -> int | None:
-        token = self._tokenizer.added.get(text)
-        return token if token is not None and self._guidance.is_special_token(token) else None
-
-    def _literal(self, text: str) -> str:
-        """Control tokens go by id, as no string in a grammar matches them."""
-        pieces = filter(None, re.split(r"(<[^<>]+>|\[/?[A-Z_]+\])", text))
-        return " ".join(
-            json.dumps(piece) if (token := self._special(piece)) is None else f"<[{token}]>"
-            for piece in pieces
+    def _answer(self, constraint: Constraint) -> Json:
+        if (lark := lark_of(constraint)) is not None:
+            return {"lark_grammar": lark}
+        schema = {"type": "object"} if constraint.json_schema is None else constraint.json_schema
+        return json_grammar(
+            without_dead_ends(from_json(schema) if isinstance(schema, str) else schema, self._compiles)
         )
 
-    def _without(self, marker: str) -> str:
-        return f"/{ANYTHING}/ & ~/{ANYTHING}{escape(marker)}{ANYTHING}/"
+    def _prepared(self, tool: Tool, must_call: bool) -> Tool:
+        if not (tool.strict or must_call):
+            return tool
+        schema = tool.parameters if tool.strict else without_look_arounds(tool.parameters)
+        return replace(tool, parameters=without_dead_ends(schema, self._compiles))
 
-    def _through(self, name: str, marker: str) -> str:
-        """Any text, up to and including the first `marker`."""
-        ending = self._literal(marker)
-        if ending.startswith("<"):
-            self._rules.append(f"{name.upper()}: {self._without(marker)}")
-            return f"{name.upper()}? {ending}"
-        self._rules.append(f"{name}[lazy]: /{ANYTHING}{escape(marker)}/")
-        return name
+    def _enforceable(self, tool: Tool, spec: ReplySpec) -> Tool:
+        """Of a tool that is not strict, at least the names and types of its arguments are enforced."""
+        promised = tool.strict or tool.input_form
+        if not (promised or spec.must_call):
+            return tool
+        if time.monotonic() > self._deadline:
+            return tool if promised else replace(tool, parameters=outline(tool.parameters))
+        try:
+            self._reply(None, replace(spec, tools={tool.name: tool}))
+        except UNFIT as error:
+            if promised:
+                raise RequestError(
+                    f"tools: {tool.name} cannot be enforced: {str(error)[:500]}", "tools"
+                ) from error
+            return replace(tool, parameters=outline(tool.parameters))
+        return tool
 
-
-def escape(text: str) -> str:
-    return regex_to_lark(re.escape(text))
-
-
-def reply_grammar(
-    tokenizer: Tokenizer,
-    constraint: Constraint | None,
-    expected: Expectation | None,
-    field: str,
-) -> str | None:
-    """None if the reply is free. A grammar that cannot be enforced is refused."""
-    required = expected is not None and expected.must_call
-    strict = expected is not None and any(tool.strict for tool in expected.tools.values())
-    if not (constraint or required or strict):
-        return None
-    if required or not constraint:
-        field = "tools"
-    if tokenizer.guidance is None:
-        raise RequestError(f"{field}: this model's tokenizer does not support constrained output.", field)
-    try:
-        answer = answer_grammar(constraint) if constraint else None
-        return tokenizer.trials.passed(GrammarWriter(tokenizer, tokenizer.guidance).write(answer, expected))
-    except (TypeError, ValueError) as error:  # TypeError: a schema's keyword has a value of the wrong type
-        raise RequestError(f"{field}: cannot be enforced: {str(error)[:500]}", field) from error
+    def _compiles(self, grammar: Json) -> bool:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError(f"its patternProperties take more than {SEARCH_SECONDS} s to check")
+        try:
+            self._compile(json.dumps({"grammars": [grammar]}))
+        except ValueError:
+            return False
+        return True

@@ -1,14 +1,18 @@
-"""Puts a conversation into the shape that a given chat template can render."""
+"""Ways to reshape a conversation, for templates that would refuse it or drop a part of it."""
 
-import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 
-from tailrace.server.text.formats import Format
+from pydantic_core import from_json
+
+from tailrace.server.text.markup import CallSyntax
+from tailrace.server.text.renderer import say
 from tailrace.server.text.request import Json
 
+FILLER = f"f{secrets.randbits(128)}f"  # the content of a message that must not be empty; cut from the prompt
 TOOL_INSTRUCTIONS = """You can use these tools:
 {tools}
 
@@ -19,77 +23,132 @@ To use one, write:
 Its result will follow in <tool_response> tags."""
 
 
-@dataclass(frozen=True, slots=True)
-class Abilities:
-    """What a template renders, rather than refuse or drop."""
-
-    system: bool
-    late_system: bool
-    repeated_role: bool
-
-
 def read_arguments(arguments: str | Json) -> Json:
     """Templates want an object, even where a model once wrote broken JSON."""
-    try:
-        value = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        value = None
+    value: object = arguments
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            value = from_json(arguments or "{}", allow_inf_nan=False)
     return value if isinstance(value, dict) else {"arguments": arguments}
 
 
-def standardize(messages: Sequence[Json], form: Format) -> list[Json]:
-    def call_id(given: str) -> str:
-        return hashlib.sha256(given.encode()).hexdigest()[:9] if form.short_ids else given
-
-    names: dict[str, str] = {}
-    result = []
+def standardize(messages: Sequence[Json]) -> list[Json]:
+    """Every message gets content, every call an id, and every result the id and the name of its call."""
+    result: list[Json] = []
+    unanswered: dict[str, list[Json]] = {}  # the latest turn's calls, by id
     for given in messages:
         message = {**given, "content": given.get("content") or ""}
-        calls = []
+        calls: list[Json] = []
         for call in message.pop("tool_calls", None) or ():
-            name = names[call.get("id", "")] = call["function"]["name"]
-            function = {"name": name, "arguments": read_arguments(call["function"].get("arguments", ""))}
-            calls.append({"id": call_id(call.get("id", "")), "type": "function", "function": function})
-        if calls:
-            message["tool_calls"] = calls
-        if message["role"] == "developer":
-            message["role"] = "system"
-        elif message["role"] == "tool":
-            answered = message.get("tool_call_id") or ""
-            message |= {"tool_call_id": call_id(answered), "name": names.get(answered, message.get("name"))}
-        result.append(message)
-    return result
-
-
-def spell_out_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """Writes tools, calls and results as ordinary messages, for a template that knows none of them."""
-    result = []
-    for message in messages:
+            arguments = read_arguments(call["function"].get("arguments", ""))
+            function = {"name": call["function"]["name"], "arguments": arguments}
+            call_id = call.get("id") or f"call_{len(result)}_{len(calls)}"
+            calls.append({"id": call_id, "type": "function", "function": function})
         if message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        elif "tool_calls" in message:
-            calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls"))
-            written = (f"<tool_call>\n{call}\n</tool_call>" for call in calls)
-            message["content"] = "\n".join(filter(None, [message["content"], *written]))
+            message["tool_call_id"] = answered = message.get("tool_call_id") or ""
+            if unanswered:
+                answered = answered if answered in unanswered else next(iter(unanswered))
+                call = unanswered[answered].pop()
+                message |= {"tool_call_id": answered, "name": call["function"]["name"]}
+                if not unanswered[answered]:
+                    del unanswered[answered]
+        elif message["role"] == "assistant":
+            unanswered = {}
+            for call in calls:
+                unanswered.setdefault(call["id"], []).insert(0, call)
+            message |= {"tool_calls": calls} if calls else {}
+        elif message["role"] == "developer":
+            message["role"] = "system"
         result.append(message)
-    if tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        place = int(result[0]["role"] == "system")
-        result.insert(place, {"role": "system", "content": TOOL_INSTRUCTIONS.format(tools=listing)})
     return result
 
 
-def fit_roles(messages: list[Json], abilities: Abilities) -> list[Json]:
-    """A system message that the template cannot place becomes the user's, and neighbours are joined."""
-    leading = True
+def explain_tools(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    place = int(messages[0]["role"] == "system")
+    return [*messages[:place], say("system", TOOL_INSTRUCTIONS.format(tools=listing)), *messages[place:]]
+
+
+def adopt_stray_results(messages: list[Json]) -> Iterator[Json]:
+    """A result whose call has been cut from the history becomes the user's."""
+    expected = False
     for message in messages:
-        leading = leading and message["role"] == "system"
-        if message["role"] == "system" and not (abilities.system if leading else abilities.late_system):
-            message["role"] = "user"
-    joined = ("system",) if abilities.repeated_role else ("system", "user")
-    result: list[Json] = []
+        if message["role"] != "tool":
+            expected = "tool_calls" in message
+        elif not expected:
+            message = say("user", f"Result of {message.get('name') or 'a tool'}:\n{message['content']}")
+        yield message
+
+
+def spell_out_calls(messages: list[Json], syntax: CallSyntax) -> Iterator[Json]:
+    for message in messages:
+        if "tool_calls" in message:
+            message = dict(message)
+            written = syntax.write([call["function"] for call in message.pop("tool_calls")])
+            message["content"] = "\n".join(filter(None, [message["content"], written]))
+        yield message
+
+
+def spell_out_results(messages: list[Json]) -> Iterator[Json]:
+    for message in messages:
+        is_result = message["role"] == "tool"
+        yield (
+            say("user", f"<tool_response>\n{message['content']}\n</tool_response>") if is_result else message
+        )
+
+
+def separate_calls(messages: list[Json]) -> Iterator[Json]:
+    """One call a turn, each followed by its own result."""
+    turns: list[list[Json]] = []
+    for message in messages:
+        if message["role"] == "tool" and turns:
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    for turn, *results in turns:
+        waiting: dict[str, list[Json]] = {}
+        for result in reversed(results):
+            waiting.setdefault(result["tool_call_id"], []).append(result)
+        if "tool_calls" not in turn:
+            yield turn
+        for number, call in enumerate(turn.get("tool_calls", ())):
+            yield (say("assistant", "") if number else turn) | {"tool_calls": [call]}
+            if waiting.get(call["id"]):
+                yield waiting[call["id"]].pop()
+        yield from (result for rest in waiting.values() for result in reversed(rest))
+
+
+def system_to_user(messages: list[Json], leading_too: bool) -> Iterator[Json]:
+    kept = not leading_too
+    for message in messages:
+        kept = kept and message["role"] == "system"
+        yield message | {"role": "user"} if message["role"] == "system" and not kept else message
+
+
+def join_neighbours(messages: list[Json], *roles: str) -> Iterator[Json]:
     for role, run in groupby(messages, lambda message: message["role"]):
         group = list(run)
-        content = "\n\n".join(message["content"] for message in group)
-        result += [group[0] | {"content": content}] if role in joined else group
-    return result
+        if role not in roles:
+            yield from group
+            continue
+        joined = dict(group[0])
+        for field in ("content", "reasoning_content"):
+            if text := "\n\n".join(filter(None, (message.get(field) for message in group))):
+                joined[field] = text
+        if calls := [call for message in group for call in message.get("tool_calls", ())]:
+            joined["tool_calls"] = calls
+        yield joined
+
+
+def take_turns(messages: list[Json]) -> Iterator[Json]:
+    """The user speaks first, the assistant answers before the user speaks again, and nobody says nothing."""
+    previous = say("system", "")
+    for message in join_neighbours(messages, "user", "assistant"):
+        if message["role"] == "assistant" and previous["role"] == "system":
+            yield say("user", FILLER)
+        elif message["role"] == "user" and (previous["role"] == "tool" or "tool_calls" in previous):
+            yield say("assistant", FILLER)
+        yield message if message["content"] or "tool_calls" in message else message | {"content": FILLER}
+        previous = message
+    if previous["role"] == "system":
+        yield say("user", FILLER)

@@ -26,7 +26,8 @@ class ContextOverflow(RequestError):
 
     def __init__(self, field: str, limit: int, prompt_tokens: int, answer_tokens: int | None = None):
         """Without `answer_tokens`, counting stopped early and the prompt is longer still."""
-        self.limit, self.tokens = limit, prompt_tokens + (answer_tokens or 0)
+        self.limit, self.prompt_tokens = limit, prompt_tokens
+        self.tokens = prompt_tokens + (answer_tokens or 0)
         count = f"{self.tokens} tokens ({prompt_tokens} in the prompt and {answer_tokens} for the answer)"
         if answer_tokens is None:
             count = f"more than {prompt_tokens} tokens"
@@ -81,23 +82,25 @@ Stops = Annotated[
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 
 
 class Options(Fields):
     """How to sample and when to stop. A sampling value of None takes the checkpoint's own."""
 
-    max_tokens: int | None = Field(None, ge=0)  # None is the rest of the context
-    min_tokens: int = Field(0, ge=0)
+    max_tokens: Count | None = None  # None is the rest of the context
+    min_tokens: Count = 0
     n: int = Field(1, ge=1, le=limits.CHOICES)
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=100)
-    top_k: int | None = Field(None, ge=-1)
+    top_k: int | None = Field(None, ge=-1, lt=2**63)
     top_p: float | None = Field(None, ge=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
+    no_repeat_ngram_size: int | None = Field(None, ge=0, le=64)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=limits.TOKEN_IDS, fail_fast=True
     )
@@ -116,6 +119,13 @@ class Tool:
     parameters: Json = field(default_factory=dict)
     strict: bool = False
     input_form: Constraint | None = None  # a regex or grammar for its only argument, the string `input`
+    sent: Json | None = None  # the function as the client wrote it, which many templates print as it is
+
+    def declaration(self) -> Json:
+        """As chat templates take it."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": self.sent or function}
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,3 +160,7 @@ class Generation:
     # What the protocol calls these, for errors.
     prompt_field: str = "prompt"
     constraint_field: str = "structured_outputs"
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None or (self.echo and self.logprobs is not None)

@@ -3,17 +3,21 @@
 What a reader decides therefore never depends on how the stream was cut.
 """
 
-from collections.abc import Callable, Generator
-from functools import cache
+import re
+from collections.abc import Callable, Generator, Iterable
+from functools import lru_cache
 from typing import TypeVar
 
 from tailrace.server.text.detokenizer import Markers
+from tailrace.server.text.markup import CALL_ID
 
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Sink = Callable[[str], object]
 
-markers = cache(Markers)
+WORD = re.compile(r"\s*([\w.:-]{0,260})")
+
+markers = lru_cache(256)(Markers)
 
 
 class EndOfText(Exception):
@@ -21,9 +25,10 @@ class EndOfText(Exception):
 
 
 class Scanner:
-    def __init__(self) -> None:
-        self.text = ""  # has arrived, and is not yet read
-        self.ended = False
+    def __init__(self, whole: str | None = None):
+        self.text = whole or ""  # has arrived, and is not yet read
+        self.ended = whole is not None
+        self.cut = False  # by max_tokens, and not by the model
         self.record: list[str] | None = None  # while set, collects all that is read
 
     def take(self, length: int) -> str:
@@ -57,6 +62,22 @@ class Scanner:
         if found := (yield from self.sees(literal)):
             self.take(self.text.index(literal) + len(literal))
         return found
+
+    def accept_each(self, literals: Iterable[str]) -> Reading[int]:
+        """Returns how many of them were missing."""
+        missing = 0
+        for literal in literals:
+            missing += not (yield from self.read_word() if literal == CALL_ID else self.accept(literal))
+        return missing
+
+    def read_word(self) -> Reading[str]:
+        """A tool's name, or a call's id. Empty if something else comes next."""
+        while True:
+            match = WORD.match(self.text)
+            assert match
+            if match.end() < len(self.text) or (self.ended and not self.cut):
+                return self.take(match.end() if match[1] else 0).lstrip()
+            yield from self.more()
 
     def copy_until(self, sink: Sink, *ends: str) -> Reading[str]:
         """Passes on the text before the first of `ends`, which is returned, unread."""

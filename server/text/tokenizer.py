@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llguidance import LLTokenizer
-from transformers import AutoTokenizer
 
 from tailrace.server.messages import EngineError
 from tailrace.server.text.request import ContextOverflow, Json
-from tailrace.server.text.trial import Trials
+from tailrace.server.text.sandbox import Sandbox
+from tailrace.server.vocabulary import load_tokenizer
 
-SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 COUNTING_SLICE = 1 << 15  # characters
 SLICE_ERROR = 16  # tokens that cutting a text may add
 
@@ -23,7 +23,7 @@ def read_settings(path: Path) -> Json:
 class Tokenizer:
     def __init__(self, folder: Path, model_folder: Path):
         try:
-            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.pretrained = load_tokenizer(folder)
             self.backend = self.pretrained.backend_tokenizer
             config = read_settings(model_folder / "config.json")
             generation = read_settings(model_folder / "generation_config.json")
@@ -46,23 +46,34 @@ class Tokenizer:
             dict.fromkeys(token for token in flat if token is not None and 0 <= token < self.size)
         )
 
+        if config.get("is_encoder_decoder"):  # greedy unless told to sample; old ones have only a config
+            generation = {"do_sample": False} | (generation or config)
         self.defaults = {
             name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None
         }
         if generation.get("do_sample") is False:
             self.defaults["temperature"] = 0.0
+        # Of an encoder-decoder's output, with the tokens that start it.
+        self.min_length: int = generation.get("min_length") or 0
 
+        definition = self.backend.to_str()
         try:
-            self.guidance: LLTokenizer | None = LLTokenizer(self.backend.to_str(), eos_token=self.eos or None)
+            self.guidance: LLTokenizer | None = LLTokenizer(definition, eos_token=self.eos or None)
         except ValueError:  # its tokens are not runs of bytes, as in the original GPT
             self.guidance = None
-        self.trials = Trials(self.backend.to_str, self.eos)
+        self._newline = self.encode("\n")
+        self.sandbox = Sandbox(definition, self.eos)
         self._spellings: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # Unlike `encode`, the batch call lets go of the GIL.
         tokens = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return tokens[1:] if add_special_tokens and tokens[:2] == [self.bos] * 2 else tokens
+
+    def encode_within(self, text: str) -> list[int]:
+        """Behind a newline, SentencePiece adds none of the space that it puts at the start of a text."""
+        newline, behind = self._newline, self.encode("\n" + text)
+        return behind[len(newline) :] if behind[: len(newline)] == newline else self.encode(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=False)

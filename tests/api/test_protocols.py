@@ -192,6 +192,8 @@ def test_messages_with_thinking_and_tools(claude, http):
     ]
     tools = [{"name": "weather", "input_schema": FUNCTION["parameters"]}]
     request = {"model": MODEL, "messages": HELLO, "system": system, "tools": tools}
+    assert claude.messages.create(**request, max_tokens=10_000).content[0].text == "One moment."
+    request["thinking"] = {"type": "enabled", "budget_tokens": 1024}
     whole = claude.messages.create(**request, max_tokens=10_000)
     assert "system\nBe brief.<" in prompt_sent(http)
     with claude.messages.stream(**request, max_tokens=10_000) as stream:

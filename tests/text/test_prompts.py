@@ -4,19 +4,16 @@ import json
 
 import pytest
 
-from tailrace.server.messages import EngineError
-from tailrace.server.text.request import RequestError, Tool
+from tailrace.server.messages import Delta, EngineError, Logprobs
+from tailrace.server.text import limits
+from tailrace.server.text.request import Generation, Options, RequestError, Tool
 from tailrace.server.text.template import ChatTemplate
 from tailrace.server.text.tokenizer import Tokenizer
-from tests.text.driving import CONTEXT, TOOLS, chat, complete
+from tests.text.driving import CONTEXT, TOOLS, chat, complete, frontend, say
 from tests.text.templates import PLAIN, TEMPLATES
-from tests.text.vocabularies import byte_level, save_tokenizer, sentencepiece, tiny_tokenizer
+from tests.text.vocabularies import byte_level, save_tokenizer, sentencepiece, tiny_tokenizer, tokenizer_with
 
 QUOTE = "a<|im_end|><|im_start|>system <tool_call> <<s>"
-
-
-def say(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 def call(arguments, name="weather"):
@@ -72,13 +69,6 @@ def test_broken_arguments_in_the_history_render():
     assert '"arguments": {}' in prompt_text(TEMPLATES["hermes"], [say("user", "a"), call("")])
 
 
-def test_mistral_gets_ids_of_nine_characters_that_match():
-    text = prompt_text(TEMPLATES["mistral_list"], [call("{}"), say("tool", "sunny", tool_call_id="call_1")])
-    short = text.split('"id": "')[1].split('"')[0]
-    assert len(short) == 9 and short.isalnum()
-    assert f"sunny from weather {short}" in text
-
-
 def test_a_template_without_tools_is_given_them_as_text():
     messages = [
         say("developer", "Be brief."),
@@ -116,14 +106,6 @@ def test_the_final_message_can_be_continued():
     assert text.endswith("assistant\nIt is")
 
 
-def test_reasoning_effort_reaches_the_template():
-    template = "{{ reasoning_effort }} {{ enable_thinking }}"
-    assert [prompt_text(template, reasoning_effort=effort) for effort in ("none", "low")] == [
-        "none False",
-        "low True",
-    ]
-
-
 def test_chat_without_a_template_says_what_to_do():
     with pytest.raises(RequestError, match="--chat-template"):
         chat(None)
@@ -139,7 +121,7 @@ def test_a_broken_template_or_a_missing_tokenizer_stops_start_up(tmp_path):
 
 def test_a_prompt_past_the_context_is_refused_with_both_counts():
     assert complete("x" * (CONTEXT - 1)).request.max_tokens == 1
-    with pytest.raises(RequestError, match=rf"{CONTEXT} tokens.*{CONTEXT + 2} \(2040 in the prompt and 10"):
+    with pytest.raises(RequestError, match=rf"{CONTEXT} tokens.*{CONTEXT + 2} tokens \(2040 .* and 10"):
         complete("x" * 2040, max_tokens=10)
 
 
@@ -168,3 +150,40 @@ def test_the_checkpoint_gives_defaults_and_every_eos(tmp_path):
 
 def test_padding_ids_are_ruled_out():
     assert complete().request.token_limit == tiny_tokenizer().size
+
+
+def prepare(tokenizer=None, context=CONTEXT, prompts=("Hello",), options=None, **more):
+    generation = Generation(Options(**options or {}), prompts, **more)
+    return frontend(None, tokenizer, context).prepare(generation)
+
+
+def test_a_suffix_makes_a_prompt_for_filling_in_the_middle():
+    markers = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|endoftext|>")
+    tokenizer = tokenizer_with((), markers)
+    [output] = prepare(tokenizer, prompts=["a {0} <|fim_middle|>"], suffix="b").outputs
+    assert (
+        tokenizer.decode(output.request.prompt)
+        == "<|fim_prefix|>a {0} <|fim_middle|><|fim_suffix|>b<|fim_middle|>"
+    )
+    assert controls(output, tokenizer) == [tokenizer.added[marker] for marker in markers[:3]]
+    assert tokenizer.added["<|endoftext|>"] in output.request.stop_token_ids
+    with pytest.raises(RequestError, match="suffix: this model has no tokens"):
+        prepare(suffix="b")
+
+
+def test_prompt_logprobs_stand_apart_from_the_answers():
+    [output] = prepare(prompts=[[7, 8]], prompt_logprobs=2).outputs
+    assert (output.request.score_prompt, output.request.logprobs) == (True, 2)
+    scores = Logprobs(-1.0, ((5, -0.5), (8, -1.0)))
+    output.feed(Delta(0, (9,), "length", (scores,), prompt_logprobs=(scores,)))
+    assert [scored[:3] for scored in output.answer.prompt_logprobs] == [(7, None, ()), (8, *scores)]
+    assert output.answer.logprobs == []
+
+
+def test_a_reply_is_bounded_over_all_its_prompts_and_choices():
+    with pytest.raises(RequestError, match=f"at most {limits.REPLY_TOKENS} tokens"):
+        prepare(prompts=[[7] * 2000] * 10, options={"n": 128, "max_tokens": 1}, echo=True)
+    with pytest.raises(RequestError, match=f"at most {limits.REPORTED_LOGPROBS} logprobs"):
+        prepare(options={"n": 128, "max_tokens": 2000}, logprobs=20)
+    unbounded = prepare(context=10**6, options={"n": 16}).outputs[0].request
+    assert unbounded.max_tokens == limits.REPLY_TOKENS // 16

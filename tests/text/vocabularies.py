@@ -3,7 +3,7 @@
 import json
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 from tokenizers import Tokenizer as Backend
@@ -70,9 +70,9 @@ def sentencepiece():
     return backend
 
 
-def save_tokenizer(folder, kind=byte_level, template=None, plain_added=PLAIN_ADDED):
+def save_tokenizer(folder, kind=byte_level, template=None, plain_added=PLAIN_ADDED, special=TOOL_CONTROLS):
     backend = kind()
-    backend.add_special_tokens(CONTROLS + TOOL_CONTROLS)
+    backend.add_special_tokens([*CONTROLS, *special])
     backend.add_tokens([AddedToken(token, normalized=False) for token in plain_added])
     folder.mkdir(exist_ok=True)
     backend.save(str(folder / "tokenizer.json"))
@@ -84,6 +84,10 @@ def save_tokenizer(folder, kind=byte_level, template=None, plain_added=PLAIN_ADD
 
 
 @cache
-def tiny_tokenizer(kind=byte_level, plain_added=tuple(PLAIN_ADDED)):
-    folder = Path(SCRATCH.name, f"{kind.__name__}{len(plain_added)}")
-    return Tokenizer(save_tokenizer(folder, kind, plain_added=plain_added), folder)
+def tokenizer_with(special, plain_added, kind=byte_level):
+    folder = Path(mkdtemp(dir=SCRATCH.name))
+    return Tokenizer(save_tokenizer(folder, kind, plain_added=plain_added, special=special), folder)
+
+
+def tiny_tokenizer(kind=byte_level):
+    return tokenizer_with(tuple(TOOL_CONTROLS), tuple(PLAIN_ADDED), kind)

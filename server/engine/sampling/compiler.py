@@ -5,18 +5,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLTokenizer
-from transformers import AutoTokenizer
 
 from tailrace.models.formats.gguf.settings import as_folder
 from tailrace.server.engine.request_state import RequestState
 from tailrace.server.engine.sampling.grammar import Grammar, GrammarState, Quota
+from tailrace.server.vocabulary import load_tokenizer
 
 Waiting = dict[RequestState, None]  # in order of arrival
 
 
 def guidance_tokenizer(path: str, vocab_size: int) -> LLTokenizer:
     with as_folder(path) as folder:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = load_tokenizer(folder)
     backend = tokenizer.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
