@@ -23,7 +23,7 @@ for panel, workload in zip(panels[0], workloads, strict=True):
     for name in names:
         if run := report["servers"][name]["workloads"].get(workload):
             speed = run["tokens_per_second"]
-            colour = COLOURS[name.split("-")[0]]
+            colour = COLOURS.get(name.split("-")[0], "#a8a29e")
             bar = panel.barh(name, speed, color=colour, alpha=0.6 if "int8" in name else 1)
             panel.bar_label(bar, fmt="%.1f" if speed < 100 else "%.0f", padding=3)
     panel.set(title=workload, xticks=[], xmargin=0.3)

@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import os
+import re
 import shlex
 import statistics
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -12,10 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import servers
+import torch
 from rich.console import Console
 from rich.table import Table
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
+from tailrace.models.checkpoint import Checkpoint
+from tailrace.models.formats.gguf.settings import as_folder
 from tailrace.models.hub import download
 from tailrace.server.bench.measure import measure
 from tailrace.server.bench.prose import prose
@@ -31,7 +37,10 @@ def parse_arguments() -> argparse.Namespace:
     add("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     add("--vllm", type=Path, metavar="VENV", help="the environment that holds vLLM")
     add("--openvino", type=Path, metavar="VENV", help="the environment that holds OpenVINO GenAI")
-    add("--servers", nargs="+", choices=SERVERS, help="default: all that are installed")
+    add("--llama-server", type=parse_command, action="append", default=[], metavar="[NAME=]COMMAND",
+        help="a build of llama.cpp or of a fork, with any flags; may be repeated")  # fmt: skip
+    add("--gguf", help="the file that llama-server gets, if the model is not one")
+    add("--servers", nargs="+", help=f"{', '.join(SERVERS)} or a NAME; default: all that are installed")
     add("--workloads", nargs="+", type=parse_workload, default=list(WORKLOADS.items()), metavar="WORKLOAD",
         help=f"{', '.join(WORKLOADS)}, or CLIENTS,REQUESTS,PROMPT,OUTPUT[,SHARED]")  # fmt: skip
     add("--tailrace-flags", type=shlex.split, default=[], help="as in --tailrace-flags='--speculation off'")
@@ -39,7 +48,20 @@ def parse_arguments() -> argparse.Namespace:
     add("--peer-cache-gib", type=int, default=6, help="the size of each peer's KV cache")
     add("--output", type=Path, default=Path("compare.json"), help="saved after each measurement")
     add("--update", action="store_true", help="keep the figures in --output that are not measured again")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    named = dict(arguments.llama_server)
+    if len(named) < len(arguments.llama_server):
+        parser.error("give each --llama-server a NAME of its own")
+    if unknown := set(arguments.servers or ()) - {*SERVERS, *named}:
+        parser.error(f"there is no server {min(unknown)}")
+    arguments.llama_server = named
+    return arguments
+
+
+def parse_command(text: str) -> tuple[str, list[str]]:
+    match = re.fullmatch(r"([\w.-]+)=(.+)", text)
+    name, command = match.groups() if match else ("llama.cpp", text)
+    return name, [os.path.expanduser(word) for word in shlex.split(command)]
 
 
 def parse_workload(text: str) -> tuple[str, Workload]:
@@ -47,13 +69,15 @@ def parse_workload(text: str) -> tuple[str, Workload]:
 
 
 def start(
-    name: str, model: servers.Model, arguments: argparse.Namespace
+    name: str, model: servers.Model, workloads: Collection[Workload], arguments: argparse.Namespace
 ) -> AbstractContextManager[servers.Server]:
+    if name in arguments.llama_server:
+        if not (file := download(arguments.gguf) if arguments.gguf else model.path).is_file():
+            raise BenchError("Either the model or --gguf must be a GGUF file.")
+        return servers.llama_server(name, arguments.llama_server[name], file, workloads)
     program, _, bits = name.partition("-")
     if program == "tailrace":
-        return servers.tailrace(
-            model.folder, arguments.tailrace_flags + ["--quantization", bits] * bool(bits)
-        )
+        return servers.tailrace(model.path, arguments.tailrace_flags + ["--quantization", bits] * bool(bits))
     if (environment := getattr(arguments, program)) is None:
         raise BenchError(f"--{program} must name its environment.")
     return getattr(servers, program)(environment.resolve(), model, bool(bits), arguments.peer_cache_gib)
@@ -61,7 +85,6 @@ def start(
 
 def measure_ceilings(float32: bool) -> dict[str, float]:
     import ceilings
-    import torch
 
     matmul = ceilings.matmul_ceiling(torch.float32 if float32 else torch.bfloat16)
     return {"read GB/s": ceilings.read_bandwidth() / 1e9, "matmul GFLOP/s": matmul / 1e9}
@@ -102,12 +125,15 @@ def tabulate(report: Report) -> Table:
 
 def main() -> None:
     arguments = parse_arguments()
-    folder = download(arguments.model)
-    config = AutoConfig.from_pretrained(folder)
-    model = servers.Model(arguments.model, folder, "16" not in str(config.dtype))
-    tokens = AutoTokenizer.from_pretrained(folder)(prose(), add_special_tokens=False, verbose=False).input_ids
-    workloads = {name: size.within(config.max_position_embeddings) for name, size in arguments.workloads}
-    names = arguments.servers or [name for name in SERVERS if getattr(arguments, name.split("-")[0], True)]
+    path = download(arguments.model)
+    checkpoint = Checkpoint(path)
+    model = servers.Model(arguments.model, path, checkpoint.dtype == torch.float32)
+    with as_folder(path) as folder:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer(prose(), add_special_tokens=False, verbose=False).input_ids
+    workloads = {name: size.within(checkpoint.spec.max_positions) for name, size in arguments.workloads}
+    installed = [name for name in SERVERS if getattr(arguments, name.split("-")[0], True)]
+    names = arguments.servers or [*(["tailrace"] if path.is_file() else installed), *arguments.llama_server]
 
     report: Report = {"model": model.name, "workloads": {}, "servers": {}}
     if arguments.update:
@@ -124,7 +150,7 @@ def main() -> None:
     for name in names * arguments.rounds:
         corpus = Corpus(tokens)
         try:
-            with start(name, model, arguments) as server:
+            with start(name, model, workloads.values(), arguments) as server:
                 servers.settle(server.process)
                 for label, workload in workloads.items():
                     figures = asdict(measure(server.target, corpus, workload, f"{name} {label}"))

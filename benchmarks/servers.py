@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,17 +18,18 @@ import psutil
 from tailrace.server.bench.figures import Advance, Trace
 from tailrace.server.bench.measure import Target
 from tailrace.server.bench.remote import RemoteTarget
-from tailrace.server.bench.workloads import BenchError, Job
+from tailrace.server.bench.workloads import BenchError, Job, Workload
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path.home() / ".cache/tailrace"  # the peers' converted models, and every server's last log
+SLOT_MARGIN = 32  # llama-server ends a reply that would fill its slot
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "VLLM_NO_USAGE_STATS": "1"}
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    folder: Path
+    path: Path  # a folder, or a GGUF file
     float32: bool  # stored so, and therefore computed so by every server
 
     @property
@@ -82,9 +83,9 @@ def tailrace(model: str | Path, flags: Sequence[str] = ()) -> Iterator[Server]:
 
 @contextmanager
 def vllm(environment: Path, model: Model, int8: bool, cache_gib: int) -> Iterator[Server]:
-    folder = model.converted("vllm", "int8") if int8 else model.folder
+    folder = model.converted("vllm", "int8") if int8 else model.path
     if not folder.exists():
-        subprocess.run([sys.executable, HERE / "peers/vllm_int8.py", model.folder, folder], check=True)
+        subprocess.run([sys.executable, HERE / "peers/vllm_int8.py", model.path, folder], check=True)
     variables = {
         "PATH": f"{environment / 'bin'}:{os.environ['PATH']}",
         "LD_PRELOAD": f"libtcmalloc_minimal.so.4:{environment / 'lib/libiomp5.so'}",
@@ -116,7 +117,7 @@ def openvino(environment: Path, model: Model, int8: bool, cache_gib: int) -> Ite
             "--task",
             "text-generation-with-past",
         ]
-        export += ["--weight-format", weights, "--model", model.folder, folder]
+        export += ["--weight-format", weights, "--model", model.path, folder]
         subprocess.run(export, env=os.environ | NO_TELEMETRY, cwd=environment, check=True)
     precision = "bf16" if model.bfloat16 else "f32"
     command = [
@@ -132,6 +133,27 @@ def openvino(environment: Path, model: Model, int8: bool, cache_gib: int) -> Ite
         worker = _Worker(process)
         worker.read_line()
         yield Server(worker, process, time.perf_counter() - started)
+
+
+@contextmanager
+def llama_server(
+    name: str, command: list[str], file: Path, workloads: Collection[Workload]
+) -> Iterator[Server]:
+    """llama.cpp's or a fork's, with a slot for each client. The command's own flags come last, and win."""
+    slots = max(workload.clients for workload in workloads)
+    context = slots * (max(workload.length for workload in workloads) + SLOT_MARGIN)
+    flags = [
+        "--model",
+        file,
+        "--parallel",
+        slots,
+        "--ctx-size",
+        context,
+        "--threads",
+        len(os.sched_getaffinity(0)),
+    ]
+    with _http_server(name, [command[0], *map(str, flags), *command[1:]], {}) as server:
+        yield server
 
 
 class _Worker:

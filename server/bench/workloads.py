@@ -19,6 +19,10 @@ class Workload:
     output_tokens: int
     shared_tokens: int = 0  # a prefix common to all requests, ahead of each one's own prompt tokens
 
+    @property
+    def length(self) -> int:
+        return self.shared_tokens + self.prompt_tokens + self.output_tokens
+
     def within(self, context: int) -> "Workload":
         """The same workload with its prompts cut to fit a model's context, the common prefix first."""
         room = context - self.output_tokens
@@ -37,6 +41,8 @@ WORKLOADS = {
     "crowd": Workload(clients=32, requests=64, prompt_tokens=128, output_tokens=128),
     "long": Workload(clients=4, requests=4, prompt_tokens=4096, output_tokens=64),
     "shared": Workload(clients=16, requests=32, prompt_tokens=64, output_tokens=64, shared_tokens=2048),
+    "document": Workload(clients=1, requests=2, prompt_tokens=2048, output_tokens=64),
+    "team": Workload(clients=8, requests=8, prompt_tokens=128, output_tokens=128),
 }
 
 
