@@ -81,11 +81,10 @@ class Learner:
             self._renderer.probe([QUESTION], variables=variables) for variables in ({}, self._thinking_on)
         )
         thought = self._rendered_thought() or self._mentioned_thought(prompts)
-        calls = (
-            self._rendered_calls(thought) or self._explained_calls()
-            if self._renderer.tools_variable
-            else None
-        )
+        calls = None
+        if self._renderer.tools_variable:
+            writes_calls = mark("value1") in self._turn(tool_calls=[probe_call(0, STRINGS)])
+            calls = self._rendered_calls(thought) if writes_calls else self._explained_calls()
         return Markup(
             calls or HERMES,
             thought or THOUGHTS[0],

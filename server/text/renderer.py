@@ -48,8 +48,9 @@ class Renderer:
         """Raises TemplateFailure if the template cannot render even one question."""
         self._pretrained, self._given = tokenizer.pretrained, source
         self.source: str = tokenizer.pretrained.get_chat_template(source, tools=[{}])
-        self._parts = self._strings = self._short_ids = False
+        self._parts = self._strings = self._short_ids = self._needs_tool_list = False
         self.tools_variable: str | None = "tools"
+        self._needs_tool_list = not self.probe([QUESTION]) and bool(self.probe([QUESTION], tools=[TOOL]))
         self._find_content_form()
         self.render([QUESTION])
         self._find_tools_variable()
@@ -79,7 +80,8 @@ class Renderer:
     def render(
         self, messages: Sequence[Json], tools: Sequence[Json] = (), variables: Json | None = None, **how: bool
     ) -> str:
-        offered = {self.tools_variable: list(tools)} if tools and self.tools_variable else {}
+        passed = self.tools_variable and (tools or self._needs_tool_list)
+        offered = {self.tools_variable: list(tools)} if passed else {}
         try:
             return self._pretrained.apply_chat_template(
                 [self._convert(message) for message in messages],

@@ -21,7 +21,8 @@ def read_settings(path: Path) -> Json:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, model_folder: Path):
+    def __init__(self, folder: Path, model_folder: Path, sampling: Json | None = None):
+        """`sampling` takes the place of the checkpoint's defaults."""
         try:
             self.pretrained = load_tokenizer(folder)
             self.backend = self.pretrained.backend_tokenizer
@@ -48,6 +49,7 @@ class Tokenizer:
 
         if config.get("is_encoder_decoder"):  # greedy unless told to sample; old ones have only a config
             generation = {"do_sample": False} | (generation or config)
+        generation = generation if sampling is None else sampling
         self.defaults = {
             name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None
         }

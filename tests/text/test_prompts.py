@@ -187,3 +187,7 @@ def test_a_reply_is_bounded_over_all_its_prompts_and_choices():
         prepare(options={"n": 128, "max_tokens": 2000}, logprobs=20)
     unbounded = prepare(context=10**6, options={"n": 16}).outputs[0].request
     assert unbounded.max_tokens == limits.REPLY_TOKENS // 16
+
+
+def test_a_template_that_takes_tools_for_granted_renders_without_them():
+    assert prompt_text("{% for tool in tools %}{{ tool }}{% endfor %}" + PLAIN) == prompt_text(PLAIN)
