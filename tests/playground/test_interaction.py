@@ -1,6 +1,7 @@
 """Layout, keys, focus and failures, against the real front end over a scripted engine."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
@@ -287,3 +288,15 @@ def test_a_model_without_a_template_opens_on_complete(page):
     page.get_by_role("tab", name="Chat").click()
     send(page, "Hello")
     expect(page.get_by_role("alert")).to_contain_text("no chat template")
+
+
+@pytest.mark.parametrize("template", [None])
+def test_an_embedder_names_the_routes_that_it_serves(blank_page, http, url):
+    frontend = http.server._service.frontend
+    frontend.ready = replace(frontend.ready, task="embed")
+    page = connect(blank_page, url, KEYS[0])
+    expect(page.get_by_role("alert")).to_contain_text("/v1/embeddings")
+    page.get_by_role("tab", name="Chat").click()
+    send(page, "Hello")
+    expect(page.locator("#chat-error")).to_contain_text("/v1/embeddings")
+    expect(page.locator("#model")).to_have_class("connected")
