@@ -14,9 +14,10 @@ from transformers import AutoModelForCausalLM
 from tailrace.kernels.interface import Activation, Attention, Linear
 from tailrace.kernels.triton import TritonKernels
 from tailrace.models.checkpoint import Checkpoint
-from tailrace.models.loader import load_decoder
+from tailrace.models.loader import load_model
 from tailrace.server.engine.core import Engine
 from tailrace.server.engine.startup import self_check
+from tailrace.server.engine.startup.loading import load
 from tailrace.server.messages import Delta, EngineConfig, Request, Sampling
 
 # A family of each group, with the head sizes of its real models.
@@ -50,10 +51,10 @@ def judge(what: str, kernels: TritonKernels, trials: dict[str, self_check.Trial]
 def model_kernels(family: str, rehearse: bool) -> Iterator[Row]:
     kernels = open_kernels(rehearse)
     with TemporaryDirectory() as folder:
-        decoder = load_decoder(Checkpoint(save_model(family, folder, rehearse)), kernels, 512)
-    trials = self_check.trials(decoder, None, self_check.CONTEXT[kernels.device.type])
+        model = load_model(Checkpoint(save_model(family, folder, rehearse)), kernels, 512)
+    trials = self_check.trials(model, None, self_check.CONTEXT[kernels.device.type])
     yield judge(f"{len(trials)} shapes in {kernels.dtype}", kernels, trials)
-    if experts := next(iter(decoder.experts.values()), None):
+    if experts := next(iter(model.parameters.experts.values()), None):
         storages = ["mxfp4"] if family == "gpt_oss" else ["int8", "int4"]
         rows = 9 if rehearse else 600
         trials = {storage: partial(self_check.try_experts, experts, storage, rows) for storage in storages}
@@ -104,7 +105,7 @@ def engine_logprobs(config: EngineConfig, rehearse: bool) -> Iterator[tuple[list
         )
         for index, prompt in enumerate(prompts)
     ]
-    for index, deltas in generate(Engine(config, pipelined=True), requests).items():
+    for index, deltas in generate(Engine(load(config), pipelined=True), requests).items():
         reply = [token for delta in deltas for token in delta.tokens]
         scores = [entry.chosen for delta in deltas for entry in delta.prompt_logprobs + delta.logprobs]
         yield prompts[index] + reply, scores

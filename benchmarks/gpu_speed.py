@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tailrace.kernels.interface import PAGE_SIZE, Attention, Kernels
 from tailrace.server.engine.core import Engine
+from tailrace.server.engine.startup.loading import load
 from tailrace.server.engine.startup.self_check import check_kernels, noise, ragged_batch
 from tailrace.server.engine.transfer import fence
 from tailrace.server.messages import EngineConfig, Request, Sampling
@@ -130,10 +131,11 @@ def our_speed(name: str, rehearse: bool) -> Iterator[Row]:
         llama_config(name, rehearse).save_pretrained(folder)
         started = perf_counter()
         engine = Engine(
-            EngineConfig(folder, backend="triton", load_format="dummy", speculation="off"), pipelined=True
+            load(EngineConfig(folder, backend="triton", load_format="dummy", speculation="off")),
+            pipelined=True,
         )
-    loaded, decoder = perf_counter() - started, engine.runner.model.decoder
-    checked = seconds(decoder.kernels, partial(check_kernels, decoder.kernels, decoder), 1)
+    loaded, model = perf_counter() - started, engine.runner.executor.model
+    checked = seconds(model.kernels, partial(check_kernels, model.kernels, model), 1)
     yield "start-up; its kernel check, once compiled", f"{loaded:.0f} s; {checked:.2f} s", None
     for what, prompts, reply in workloads(name, 192, rehearse):
         requests = [

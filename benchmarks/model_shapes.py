@@ -22,10 +22,11 @@ from safetensors.torch import save_file
 
 from tailrace.kernels.cpu import CpuKernels
 from tailrace.models.checkpoint import Checkpoint, stored_shapes
-from tailrace.models.loader import load_decoder
+from tailrace.models.loader import load_model
 from tailrace.models.spec import ExpertsSpec, find
 from tailrace.models.weights import Projection, Weight
 from tailrace.server.engine.core import Engine
+from tailrace.server.engine.startup.loading import load
 from tailrace.server.messages import EngineConfig, Request, Sampling
 
 PROMPT_TOKENS, DECODE_PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 512, 64, 64, 5
@@ -77,7 +78,7 @@ def load_peak(folder: Path) -> float:
     """How far loading raises the resident size, mapped files included, as a multiple of the weights."""
     kernels, before = CpuKernels(torch.device("cpu"), torch.bfloat16), resident_bytes("VmRSS")
     checkpoint = Checkpoint(folder)
-    load_decoder(checkpoint, kernels, checkpoint.spec.max_positions)
+    load_model(checkpoint, kernels, checkpoint.spec.max_positions)
     return (resident_bytes("VmHWM") - before) / (folder / "model.safetensors").stat().st_size
 
 
@@ -97,7 +98,7 @@ def beside(rate: Callable[[], float], ceiling: Callable[[], float]) -> tuple[flo
 
 def speeds(folder: Path) -> tuple[float, float, float, float]:
     """One client's decode rate and the memory's, then its prefill rate and the matmul's."""
-    engine = Engine(EngineConfig(str(folder), backend="cpu", speculation="off", max_model_len=2048))
+    engine = Engine(load(EngineConfig(str(folder), backend="cpu", speculation="off", max_model_len=2048)))
     draw = random.Random(0)
 
     def serve(prompt_tokens: int, max_tokens: int) -> list[float]:
@@ -142,7 +143,10 @@ def main() -> None:
             peak = in_new_process(load_peak, folder)
             decode, bandwidth, prefill, ceiling = in_new_process(speeds, folder)
             spec = Checkpoint(folder).spec
-        layers, late = parameters_per_token(spec.layers), parameters_per_token(spec.layers[-1].blocks[-1])
+        layers, late = (
+            parameters_per_token(spec.stack.layers),
+            parameters_per_token(spec.stack.layers[-1].blocks[-1]),
+        )
         read, computed = 2 * (layers + spec.head.parameters) * decode, 2 * (layers - late) * prefill
         decoding = f"{decode:.1f} | {read / bandwidth:.0%} of {bandwidth / 1e9:.0f}"
         prefilling = f"{prefill:.0f} | {computed / ceiling:.0%} of {ceiling / 1e9:.0f}"

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tailrace.kernels.interface import PAGE_SIZE, Batch
 from tailrace.models.checkpoint import Checkpoint
-from tailrace.models.decoder import Decoder
 from tailrace.models.hub import download
-from tailrace.models.loader import load_decoder
+from tailrace.models.loader import load_model
+from tailrace.models.model import Model
 from tailrace.server.bench.prose import prose
 from tailrace.server.engine.startup.backends import open_device, open_kernels
 from tailrace.server.messages import EngineConfig
@@ -36,13 +36,13 @@ def float32_logprobs(folder: str | Path, tokens: list[int]) -> Tensor:
     return model(torch.tensor([tokens])).logits[0].log_softmax(1)
 
 
-def decoder_logprobs(decoder: Decoder, tokens: list[int]) -> Tensor:
+def sequence_logprobs(model: Model, tokens: list[int]) -> Tensor:
     """One sequence in one step: [tokens, vocabulary]."""
-    count, groups, switch = len(tokens), len(decoder.cache_groups), decoder.spec.rotary_switch
+    count, groups, switch = len(tokens), len(model.cache_groups), model.spec.rotary_switch
     pages = -(-count // PAGE_SIZE)
 
     def ints(values: object) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=decoder.kernels.device)
+        return torch.tensor(values, dtype=torch.int32, device=model.kernels.device)
 
     positions = ints(range(count))
     batch = Batch(
@@ -54,15 +54,15 @@ def decoder_logprobs(decoder: Decoder, tokens: list[int]) -> Tensor:
         page_tables=ints([[range(pages)]] * groups),
         longest_query=count,
     )
-    hidden = decoder.forward(batch, decoder.new_caches([pages] * groups))
-    return decoder.logits(hidden, positions).log_softmax(1).cpu()
+    hidden = model.forward(batch, model.new_caches([pages] * groups))
+    return model.logits(hidden).log_softmax(1).cpu()
 
 
 def measure(config: EngineConfig, tokens: list[int], reference: Tensor) -> Quality:
     """With the kernels and precision that the engine chooses for this config."""
     checkpoint = Checkpoint(config.model)
     kernels = open_kernels(config, open_device(config, rank=0), checkpoint.dtype)
-    ours = decoder_logprobs(load_decoder(checkpoint, kernels, len(tokens), config.quantization), tokens)
+    ours = sequence_logprobs(load_model(checkpoint, kernels, len(tokens), config.quantization), tokens)
     top_token = (ours.argmax(1) == reference.argmax(1)).float().mean().item()
     return Quality(ours.neg_().add_(reference).mul_(reference.exp()).sum(1).mean().item(), top_token)
 

@@ -1,1 +1,1 @@
-"""From a checkpoint to a running decoder. Imports nothing, so that `hub` can be used without torch."""
+"""From a checkpoint to a running model. Imports nothing, so that `hub` can be used without torch."""

@@ -47,7 +47,9 @@ class Checkpoint:
         source = path if path.is_file() else path / "config.json"
         try:
             config, files = (_open_gguf if path.is_file() else _open_folder)(path, dummy, overrides or {})
-            family = config.family(config.text, files.entries if files else ())
+            family = config.family(
+                config.text, files.entries if files else (), None if path.is_file() else path
+            )
             self.spec = family.spec()
         except BAD_VALUE as error:
             cause = f"{brief(error)} is missing" if isinstance(error, KeyError) else brief(error)
@@ -59,8 +61,8 @@ class Checkpoint:
         if files:
             _check_weights(self.spec, files, config, family.unused(), source.name)
             self.dtype = _stored_dtype(self.spec, files)
-        if config.text.tie_word_embeddings and not self.spec.tied:
-            self._tie_equal_head()
+        if isinstance(self.spec.head, Projection) and config.text.tie_word_embeddings and not self.spec.tied:
+            self._tie_equal_head(self.spec.head)
         self.parameter_count = sum(map(prod, stored_shapes(self.spec).values()))
 
     def read(self, weight: Weight) -> Tensor:
@@ -81,11 +83,11 @@ class Checkpoint:
         """What each of its values takes, scales included, or 0 if they are floats."""
         return self.tensors.entries[weight.name].packed_bits if weight.name else 0
 
-    def _tie_equal_head(self) -> None:
+    def _tie_equal_head(self, projection: Projection) -> None:
         """A tied head was saved too. As in transformers, it is used only if it differs from the embedding."""
-        embedding, head = self.spec.embedding.matrices[0], self.spec.head.matrices[0]
+        embedding, head = self.spec.embedding.matrices[0], projection.matrices[0]
         if torch.equal(self.read(embedding.bands[0]), self.read(head.bands[0])):
-            tied = replace(self.spec.head, matrices=(replace(head, bands=embedding.bands),))
+            tied = replace(projection, matrices=(replace(head, bands=embedding.bands),))
             self.spec = replace(self.spec, head=tied)
         self.tensors.close()
 

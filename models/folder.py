@@ -18,15 +18,15 @@ WEIGHT_FILES = (
 )
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {brief(error)}.") from error
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object.")
+    if not isinstance(content, kind):
+        raise CheckpointError(f"{path} does not hold a JSON {'object' if kind is dict else 'array'}.")
     return content
 
 

@@ -7,22 +7,33 @@ from torch import Tensor
 
 from tailrace.kernels.interface import (
     Attention,
+    CacheKind,
     DeltaNet,
     Kernels,
     Norm,
     Quantization,
 )
 from tailrace.models.checkpoint import Checkpoint
-from tailrace.models.decoder import Decoder
 from tailrace.models.errors import CheckpointError
+from tailrace.models.model import Model
 from tailrace.models.packing import Progress, pack_matrices, plan_packing, weight_bytes
 from tailrace.models.rotary import Rotary
 from tailrace.models.sharding import Shard, shard_spec
-from tailrace.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, ModelSpec, NormSpec, find
-from tailrace.models.weights import Weight
+from tailrace.models.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    Mixer,
+    ModelSpec,
+    NormSpec,
+    find,
+    find_mixers,
+)
+from tailrace.models.stack import Parameters
+from tailrace.models.weights import Projection, Weight
 
 
-def load_decoder(
+def load_model(
     checkpoint: Checkpoint,
     kernels: Kernels,
     max_positions: int,
@@ -30,7 +41,7 @@ def load_decoder(
     progress: Progress | None = None,
     shard: Shard | None = None,
     free_bytes: int | None = None,
-) -> Decoder:
+) -> Model:
     """Refuses at once if this rank's weights need more than `free_bytes`."""
     spec = shard_spec(checkpoint.spec, shard.rank, shard.size) if shard else checkpoint.spec
     plan = plan_packing(spec, quantization)
@@ -43,18 +54,25 @@ def load_decoder(
 
     small = _SmallTensors(checkpoint, spec, kernels.device, max_positions)
     mixers = small.mixers()
-    expert_scales = {part: small.vector(part.scales) for part in find(spec, ExpertsSpec) if part.scales}
-    layer_scales = {layer: checkpoint.read(layer.scale).item() for layer in spec.layers if layer.scale}
+    expert_scales = {
+        part: small.vector(part.scales) if part.scales else None for part in find(spec, ExpertsSpec)
+    }
+    layer_scales = {layer: checkpoint.read(layer.scale).item() for layer in spec.stack.layers if layer.scale}
     linears = pack_matrices(checkpoint, kernels, plan, progress)
-    linears.setdefault(spec.embedding, linears[spec.head])
+    if isinstance(spec.head, Projection):
+        linears.setdefault(spec.embedding, linears[spec.head])
     all_reduce = shard.all_reduce if shard and shard.size > 1 else None
-    return Decoder(spec, kernels, linears, small.norms, mixers, expert_scales, layer_scales, all_reduce)
+    return Model(
+        spec, kernels, Parameters(linears, small.norms, mixers, expert_scales, layer_scales, all_reduce)
+    )
 
 
-def load_draft(checkpoint: Checkpoint, decoder: Decoder) -> Decoder:
-    """An int8 copy that shares all that int8 leaves as it is, and runs on the same caches."""
-    plan = {projection: kind for projection, kind in plan_packing(decoder.spec, "int8").items() if kind}
-    return replace(decoder, linears=decoder.linears | pack_matrices(checkpoint, decoder.kernels, plan))
+def load_draft(checkpoint: Checkpoint, model: Model) -> Model:
+    """The model at int8. It shares all that int8 leaves as it is, and runs on the same caches."""
+    planned = plan_packing(replace(model.spec, encoder=None), "int8")
+    plan = {projection: kind for projection, kind in planned.items() if kind}
+    linears = model.parameters.linears | pack_matrices(checkpoint, model.kernels, plan)
+    return replace(model, parameters=replace(model.parameters, linears=linears))
 
 
 class _SmallTensors:
@@ -81,20 +99,20 @@ class _SmallTensors:
     def vector(self, *weights: Weight) -> Tensor:
         return torch.cat([self._checkpoint.read(weight).float() for weight in weights]).to(self._device)
 
-    def mixers(self) -> list[Attention | DeltaNet]:
-        """Layers with the same cache need form a group."""
-        specs = [layer.mixer for layer in self._spec.layers]
-        needs = [self._window(spec) if isinstance(spec, AttentionSpec) else "state" for spec in specs]
-        groups = list(dict.fromkeys(needs))
-        return [
-            self._attention(spec, group) if isinstance(spec, AttentionSpec) else self._delta_net(spec, group)
-            for spec, group in zip(specs, map(groups.index, needs), strict=True)
-        ]
+    def mixers(self) -> dict[Mixer, Attention | DeltaNet]:
+        """Those with the same kind of cache and the same window form a group, which has one page table."""
+        groups: dict[tuple[CacheKind, int | None], int] = {}
+        mixers = {}
+        for spec in find_mixers(self._spec):
+            mixer = self._attention(spec) if isinstance(spec, AttentionSpec) else self._delta_net(spec)
+            need = mixer.cache_kind, mixer.window if isinstance(mixer, Attention) else None
+            mixers[spec] = replace(mixer, group=groups.setdefault(need, len(groups)))
+        return mixers
 
     def _window(self, spec: AttentionSpec) -> int | None:
         return spec.window if spec.window and spec.window < self._max_positions else None
 
-    def _attention(self, spec: AttentionSpec, group: int) -> Attention:
+    def _attention(self, spec: AttentionSpec) -> Attention:
         query_norm, key_norm, value_norm = (
             self.norms[norm] if norm else None for norm in (spec.query_norm, spec.key_norm, spec.value_norm)
         )
@@ -103,7 +121,6 @@ class _SmallTensors:
             spec.kv_heads,
             spec.head_size,
             spec.scale,
-            group,
             window=self._window(spec),
             soft_cap=spec.soft_cap,
             sinks=self.vector(spec.sinks) if spec.sinks else None,
@@ -111,10 +128,12 @@ class _SmallTensors:
             query_norm=query_norm,
             key_norm=key_norm,
             value_norm=value_norm,
-            stores=spec.borrows_from is None,
+            stores=spec.stores,
+            mask=spec.mask,
+            position_bias=self.vector(spec.position_bias).contiguous() if spec.position_bias else None,
         )
 
-    def _delta_net(self, spec: DeltaNetSpec, group: int) -> DeltaNet:
+    def _delta_net(self, spec: DeltaNetSpec) -> DeltaNet:
         return DeltaNet(
             spec.key_heads,
             spec.value_heads,
@@ -123,5 +142,4 @@ class _SmallTensors:
             convolution=self.vector(*spec.convolution).T.contiguous(),
             decay_rate=self.vector(spec.decay_rate),
             decay_bias=self.vector(spec.decay_bias),
-            group=group,
         )

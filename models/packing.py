@@ -37,7 +37,7 @@ def plan_packing(spec: ModelSpec, quantization: Quantization | None) -> dict[Pro
             plan[projection] = None
         else:
             plan[projection] = "int8" if projection.narrowest == "int8" else quantization
-    if spec.tied and plan[spec.head] is None:
+    if isinstance(spec.head, Projection) and spec.tied and plan[spec.head] is None:
         del plan[spec.embedding]
     return plan
 

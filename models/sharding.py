@@ -1,6 +1,6 @@
 """Tensor parallelism: cuts a spec down to one rank's heads and feed-forward columns.
 
-Each cut block yields a partial sum, which the decoder all-reduces. Embeddings, norms, routers and the
+Each cut block yields a partial sum, which the stack all-reduces. Embeddings, norms, routers and the
 output head stay whole on every rank.
 """
 
@@ -21,6 +21,7 @@ from tailrace.models.spec import (
     MlpSpec,
     ModelSpec,
     Parallel,
+    StackSpec,
     WideNorm,
 )
 from tailrace.models.weights import MatrixSpec, Projection, Weight
@@ -50,6 +51,12 @@ WHOLE = Share(0, 1)
 
 def shard_spec(spec: ModelSpec, rank: int, size: int) -> ModelSpec:
     share = Share(rank, size)
+    return replace(
+        spec, stack=_stack(spec.stack, share), encoder=spec.encoder and _stack(spec.encoder, share)
+    )
+
+
+def _stack(spec: StackSpec, share: Share) -> StackSpec:
     layers = (replace(layer, blocks=tuple(_block(b, share) for b in layer.blocks)) for layer in spec.layers)
     return replace(spec, layers=tuple(layers))
 
@@ -90,7 +97,7 @@ def _attention(spec: AttentionSpec, share: Share) -> AttentionSpec:
     copies = 1 if share.parts % spec.kv_heads else share.parts // spec.kv_heads
     kv_share = Share(share.part // copies, share.parts // copies)
     kv_heads = _divide(spec.kv_heads, "key-value heads", kv_share)
-    bands = [share, kv_share, kv_share] if spec.borrows_from is None else [share]
+    bands = [share, kv_share, kv_share] if spec.stores else [share]
     wide_norms = None
     if spec.wide_norms:  # these need all heads of the queries and keys, so the cut comes after them
         queries, keys = spec.wide_norms
@@ -105,6 +112,8 @@ def _attention(spec: AttentionSpec, share: Share) -> AttentionSpec:
         output=_columns(spec.output, share),
         heads=heads,
         kv_heads=kv_heads,
+        source=spec.source and _rows(spec.source, kv_share),
+        position_bias=spec.position_bias and share.of(spec.position_bias),
         sinks=spec.sinks and share.of(spec.sinks),
         wide_norms=wide_norms,
     )

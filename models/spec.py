@@ -1,15 +1,15 @@
-"""What a model is made of. Specs compare by identity, so the decoder can key loaded weights by them."""
+"""What a model is made of. Specs compare by identity, so that loaded weights can be keyed by them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from tailrace.kernels.interface import Activation
+from tailrace.kernels.interface import Activation, Mask, Pooling
 from tailrace.models.rotary import Rotary
 from tailrace.models.weights import Projection, Weight
 
-Part = TypeVar("Part")
+Spec = TypeVar("Spec")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,13 +30,15 @@ class WideNorm:
 
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
-    input: Projection  # bands: queries; keys and values, unless the cache is borrowed; the gate, if any
+    input: Projection  # bands: queries; keys and values, unless others fill the cache; the gate, if any
     output: Projection
     heads: int
     kv_heads: int
     head_size: int
     scale: float
-    window: int | None = None
+    mask: Mask = "causal"
+    window: int | None = None  # a query sees only keys that are fewer positions away than this
+    position_bias: Weight | None = None  # [heads, 2 * reach + 1], by the key's position minus the query's
     rotary: Rotary | None = None
     soft_cap: float | None = None
     sinks: Weight | None = None
@@ -46,6 +48,12 @@ class AttentionSpec:
     wide_norms: tuple[WideNorm, WideNorm] | None = None  # of queries and keys
     gated: bool = False  # a sigmoid gate multiplies the result
     borrows_from: int | None = None  # the layer whose keys and values this one reads
+    source: Projection | None = None  # makes a cross attention's keys and values of the encoder's result
+
+    @property
+    def stores(self) -> bool:
+        """Whether its input holds keys and values."""
+        return self.borrows_from is None and self.source is None
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +106,8 @@ class Parallel:
     second: "Block"
 
 
-Body = AttentionSpec | DeltaNetSpec | MlpSpec | ExpertsSpec | LayerInputSpec | Parallel
+Mixer = AttentionSpec | DeltaNetSpec  # the parts that look across tokens
+Body = Mixer | MlpSpec | ExpertsSpec | LayerInputSpec | Parallel
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,11 +125,6 @@ class LayerSpec:
     blocks: tuple[Block, ...]
     scale: Weight | None = None  # one number that multiplies the residual after the layer
 
-    @cached_property
-    def mixer(self) -> AttentionSpec | DeltaNetSpec:
-        """The one part that looks across tokens, and so has a cache."""
-        return next(find(self, AttentionSpec), None) or next(find(self, DeltaNetSpec))
-
 
 @dataclass(frozen=True, eq=False)
 class LayerEmbeddings:
@@ -133,22 +137,57 @@ class LayerEmbeddings:
 
 
 @dataclass(frozen=True, eq=False)
-class ModelSpec:
-    vocab_size: int
-    max_positions: int
+class StackSpec:
+    """From tokens to hidden states."""
+
     embedding: Projection
     layers: tuple[LayerSpec, ...]
     final_norm: NormSpec | None
-    head: Projection
     embedding_scale: float = 1.0
     update_scale: float = 1.0  # multiplies what each block adds to the residual
     positions: Projection | None = None  # a table of absolute positions
+    token_types: Projection | None = None  # a table that tells the two texts of a pair apart
+    embedding_norm: NormSpec | None = None
     widen: Projection | None = None  # from and to embeddings that are narrower than the residual
     narrow: Projection | None = None
     layer_embeddings: LayerEmbeddings | None = None
 
+    @cached_property
+    def last_mixing_block(self) -> Block:
+        """After it, each row depends on itself alone."""
+        return [block for block in self.layers[-1].blocks if any(find_mixers(block))][-1]
+
+
+@dataclass(frozen=True, eq=False)
+class PoolingSpec:
+    """The head of an embedder or a classifier: from a text's hidden states to one vector."""
+
+    task: Literal["embed", "classify"]
+    modes: tuple[Pooling, ...]  # their results stand side by side
+    output_size: int
+    layers: tuple[Projection | NormSpec, ...] = ()
+    normalized: bool = False  # the last layer gives vectors of length 1
+    pools_prompt: bool = True  # whether the instruction that a text begins with is pooled too
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    vocab_size: int
+    max_positions: int
+    stack: StackSpec
+    head: Projection | PoolingSpec  # a projection gives a language model's logits
+    trained_length: int | None = None  # the default limit, where that is below `max_positions`
+    encoder: StackSpec | None = None  # what the cross attentions of `stack` read
+    decoder_prompt: tuple[int, ...] = ()  # how each output of an encoder-decoder begins
+
+    @property
+    def embedding(self) -> Projection:
+        return self.stack.embedding
+
     @property
     def tied(self) -> bool:
+        if isinstance(self.head, PoolingSpec):
+            return False
         return self.head.matrices[0].bands[0].name == self.embedding.matrices[0].bands[0].name
 
     @cached_property
@@ -157,7 +196,11 @@ class ModelSpec:
         return next((rotary.switch for rotary in find(self, Rotary) if rotary.switch), None)
 
 
-def find(spec: object, kind: type[Part]) -> Iterator[Part]:
+def find_mixers(spec: object) -> Iterator[Mixer]:
+    return find(spec, Mixer)  # type: ignore[arg-type]  # `isinstance` takes a union, and `type[...]` does not
+
+
+def find(spec: object, kind: type[Spec]) -> Iterator[Spec]:
     """Every part of that kind inside a spec, at any depth."""
     if isinstance(spec, kind):
         yield spec

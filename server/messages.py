@@ -28,7 +28,7 @@ class EngineConfig:
     tensor_parallel_size: int = 1
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
-    speculation: Literal["auto", "ngram", "off"] = "auto"  # "ngram" keeps no quantized draft copy
+    speculation: Literal["auto", "ngram", "off"] = "auto"  # "ngram" keeps no draft model
     load_format: Literal["auto", "dummy"] = "auto"  # "dummy" makes random weights, for benchmarks
     hf_overrides: dict[str, Any] | None = None  # laid over config.json
 

@@ -126,6 +126,9 @@ class Batch:
     page_tables: Tensor  # [groups, sequences, pages]: entry i holds positions from i * PAGE_SIZE
     longest_query: int  # no sequence has more rows than this
     source_lengths: Tensor | None = None  # [sequences]: how many positions a cross attention sees
+    # For the model alone.
+    outputs: Tensor | None = None  # the rows whose hidden states are wanted; all by default
+    token_types: Tensor | None = None  # [rows]
 
 
 class SamplingBatch(NamedTuple):

@@ -2,14 +2,28 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from tailrace.kernels.interface import IDENTITY, Activation
+from tailrace.kernels.interface import IDENTITY, Activation, Mask
 from tailrace.models.errors import CheckpointError
 from tailrace.models.rotary import Rotary, read_rotary
-from tailrace.models.spec import AttentionSpec, Block, Body, LayerSpec, MlpSpec, ModelSpec, NormSpec
+from tailrace.models.sentence_transformers import read_embedder, read_length, read_modules
+from tailrace.models.spec import (
+    AttentionSpec,
+    Block,
+    Body,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    NormSpec,
+    PoolingSpec,
+    StackSpec,
+    find_mixers,
+)
 from tailrace.models.weights import MatrixSpec, Projection, Weight, fuse
 
 ACTIVATIONS = {
@@ -28,7 +42,7 @@ class Names:
     """Modules in the checkpoint, without wrappers such as `model.`. Those after `layer` are inside one."""
 
     embedding: str = "embed_tokens"
-    final_norm: str = "norm"
+    final_norm: str = "norm"  # empty if there is none
     head: str = "lm_head"
     layer: str = "layers"
     mixer_norm: str = "input_layernorm"
@@ -44,44 +58,100 @@ class Family:
     # What this family's configs call these values.
     activation_key = "hidden_act"
     eps_key = "rms_norm_eps"
+    heads_key = "num_attention_heads"
+    layers_key = "num_hidden_layers"
     mlp_size_key = "intermediate_size"
 
     layer_types: tuple[str, ...] = ("full_attention",)  # the kinds that it can have
+    mask: Mask = "causal"
     gated = True
     centered = False  # LayerNorm, and biases everywhere by default
     norm_offset = 0.0  # added to the stored weights of norms
 
-    def __init__(self, config: Any, stored: Container[str]):
-        """`stored` has the names of the checkpoint's tensors, for what a config does not tell."""
-        self.config, self.stored = config, stored
+    def __init__(self, config: Any, stored: Container[str], folder: Path | None = None):
+        """The names of the `stored` tensors and the folder's other files tell what a config does not."""
+        self.config, self.stored, self.folder = config, stored, folder
         self.hidden: int = config.hidden_size
+        self.architecture: str = (config.architectures or [""])[0]
         self._rotaries: dict[str, Rotary] = {}
 
+    @cached_property
+    def task(self) -> str:
+        if self.architecture.endswith("ForSequenceClassification"):
+            return "classify"
+        if self.architecture.endswith(
+            ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+        ):
+            raise CheckpointError(f"The head of {self.architecture} is not supported.")
+        pools = any(kind == "Pooling" for kind, _ in read_modules(self.folder))
+        return "embed" if pools or self.mask == "bidirectional" else "generate"
+
     def spec(self) -> ModelSpec:
+        vocab_size, stack = self.config.vocab_size, self.stack()
+        if self.task == "generate":
+            return ModelSpec(vocab_size, self.max_positions(), stack, self.language_head())
+        if any(
+            not isinstance(part, AttentionSpec) or part.borrows_from is not None
+            for part in find_mixers(stack)
+        ):
+            raise CheckpointError("A model with recurrent layers or shared keys cannot embed or classify.")
+        head = (
+            self.classifier()
+            if self.task == "classify"
+            else read_embedder(read_modules(self.folder), self.width)
+        )
+        return ModelSpec(vocab_size, self.max_positions(), stack, head, self.trained_length())
+
+    def stack(self) -> StackSpec:
         self.require("is_causal", True)
         self.require("add_cross_attention", False)
-        layers = tuple(self.layer(index) for index in range(self.config.num_hidden_layers))
+        layers = tuple(self.layer(index) for index in range(getattr(self.config, self.layers_key)))
         if not layers:
             raise CheckpointError("config.json describes a model without layers.")
-        embedding, head = self.names.embedding, self.names.head
-        if self.config.tie_word_embeddings:  # either may stand for both
-            if f"{head}.weight" not in self.stored:
-                head = embedding
-            elif f"{embedding}.weight" not in self.stored:
-                embedding = head
-        vocab_size, width = self.config.vocab_size, self.option("word_embed_proj_dim", self.hidden)
-        return ModelSpec(
-            vocab_size,
-            max([self.config.max_position_embeddings, *(rotary.reach for rotary in self._rotaries.values())]),
-            self.table(embedding, vocab_size, width),
-            layers,
-            self.norm(self.names.final_norm),
-            replace(self.table(head, vocab_size, width), narrowest="int8"),
+        final_norm = self.norm(self.names.final_norm) if self.names.final_norm else None
+        return StackSpec(
+            self.table(self.embedding_name(), self.config.vocab_size, self.width), layers, final_norm
         )
+
+    @property
+    def width(self) -> int:
+        """Of the embedding, and of what the stack returns."""
+        return self.option("word_embed_proj_dim", self.hidden)
+
+    def max_positions(self) -> int:
+        return max(
+            [self.config.max_position_embeddings, *(rotary.reach for rotary in self._rotaries.values())]
+        )
+
+    def trained_length(self) -> int | None:
+        return read_length(self.folder)
+
+    def embedding_name(self) -> str:
+        """Where they are tied, the head may stand for the embedding, or the other way round."""
+        embedding, head = self.names.embedding, self.names.head
+        only_head = f"{head}.weight" in self.stored and f"{embedding}.weight" not in self.stored
+        return head if only_head and self.option("tie_word_embeddings", False) else embedding
+
+    def language_head(self) -> Projection:
+        name = self.names.head
+        if self.config.tie_word_embeddings and f"{name}.weight" not in self.stored:
+            name = self.embedding_name()
+        return replace(self.table(name, self.config.vocab_size, self.width), narrowest="int8")
+
+    def classifier(self) -> PoolingSpec:
+        labels = self.config.num_labels
+        return PoolingSpec("classify", ("last",), labels, (self.head_layer("score", labels, bias=False),))
+
+    def head_layer(
+        self, name: str, outputs: int, activation: Activation = IDENTITY, bias: bool = True
+    ) -> Projection:
+        """It runs once for a text, so quantizing it would gain nothing."""
+        table = replace(self.table(name, outputs, self.width), activation=activation)
+        return with_bias(table, Weight(f"{name}.bias", (outputs,))) if bias else table
 
     def unused(self) -> list[str]:
         """Patterns of tensors that checkpoints of this family carry without need."""
-        return []
+        return [] if self.task == "generate" else [rf"^{self.names.head}\."]
 
     def layer(self, index: int) -> LayerSpec:
         mixer = Block(self.mixer(index), self.norm(self.at(index, self.names.mixer_norm)))
@@ -104,6 +174,7 @@ class Family:
         if self.centered:  # these families have biased keys, and no key norm, soft cap or sinks
             qkv[1] = without_idle_bias(qkv[1], size, rotary)
         output = self.module(index, self.names.attention_output, self.hidden, heads * size)
+        windowed = self.layer_type(index) == "sliding_attention"
         return AttentionSpec(
             Projection((fuse(qkv),)),
             Projection((output,)),
@@ -111,13 +182,15 @@ class Family:
             kv_heads,
             size,
             scale=size**-0.5,
-            window=self.config.sliding_window if self.layer_type(index) == "sliding_attention" else None,
+            mask=self.mask,
+            # A two-sided window is stated as the distance of the farthest key.
+            window=self.config.sliding_window + (self.mask == "bidirectional") if windowed else None,
             rotary=rotary,
         )
 
     def heads(self, index: int) -> tuple[int, int, int]:
         """Query heads, key-value heads and their size."""
-        heads = self.config.num_attention_heads
+        heads = getattr(self.config, self.heads_key)
         return heads, self.option("num_key_value_heads", heads), self.option("head_dim", self.hidden // heads)
 
     def qkv(self, index: int, query_rows: int, kv_rows: int) -> list[MatrixSpec]:
@@ -147,8 +220,8 @@ class Family:
             Projection((fuse(up),), replace(self.activation(), gated=self.gated)), Projection((down,))
         )
 
-    def activation(self) -> Activation:
-        name = getattr(self.config, self.activation_key)
+    def activation(self, key: str | None = None) -> Activation:
+        name = getattr(self.config, key or self.activation_key)
         if name not in ACTIVATIONS:
             raise CheckpointError(
                 f"The activation {name!r} is not supported (only {', '.join(ACTIVATIONS)})."
@@ -190,6 +263,11 @@ class Family:
         """A matrix that is never transposed or quantized: an embedding or a router."""
         return Projection((MatrixSpec((Weight(f"{name}.weight", (rows, width)),)),), IDENTITY, "float")
 
+    def position_table(self, name: str, rows: int, first: int) -> Projection:
+        """Position 0 has the row `first`."""
+        table = self.table(name, rows, self.hidden)
+        return replace(table, matrices=(table.matrices[0].rows(lambda stored: stored[first:]),))
+
     def at(self, index: int, name: str) -> str:
         return f"{self.names.layer}.{index}.{name}"
 
@@ -200,6 +278,17 @@ class Family:
     def require(self, key: str, *supported: object) -> None:
         if (value := self.option(key, supported[0])) not in supported:
             raise CheckpointError(f"config.json sets {key} to {value!r}, which is not supported.")
+
+
+def with_bias(projection: Projection, bias: Weight) -> Projection:
+    return replace(projection, matrices=(replace(projection.matrices[0], biases=(bias,)),))
+
+
+def scaled(stack: StackSpec, divisor: float) -> StackSpec:
+    """Divides the stack's result, in its last RMS norm."""
+    norm = stack.final_norm
+    assert norm
+    return replace(stack, final_norm=replace(norm, weight=norm.weight.then(lambda weight: weight / divisor)))
 
 
 def without_idle_bias(keys: MatrixSpec, head_size: int, rotary: Rotary | None) -> MatrixSpec:

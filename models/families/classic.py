@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tailrace.kernels.interface import Activation
 from tailrace.models.families.base import Family, Names
-from tailrace.models.spec import AttentionSpec, Block, Body, LayerSpec, ModelSpec, NormSpec
+from tailrace.models.spec import AttentionSpec, Block, Body, LayerSpec, NormSpec, StackSpec
 from tailrace.models.weights import MatrixSpec, Projection, Weight
 
 FIRST_POSITION = 2  # fairseq's models number their positions from here
@@ -42,9 +42,9 @@ class Gpt2(Classic):
     positions = "wpe"
     eps_key = "layer_norm_epsilon"
 
-    def spec(self) -> ModelSpec:
+    def stack(self) -> StackSpec:
         return replace(
-            super().spec(), positions=self.table(self.positions, self.config.n_positions, self.hidden)
+            super().stack(), positions=self.table(self.positions, self.config.n_positions, self.hidden)
         )
 
     def attention(self, index: int) -> AttentionSpec:
@@ -64,17 +64,14 @@ class Gpt2(Classic):
 
 
 class Gpt(Gpt2):
-    names = replace(Gpt2.names, embedding="tokens_embed")
+    names = replace(Gpt2.names, embedding="tokens_embed", final_norm="")
     positions = "positions_embed"
     activation_key = "afn"
-
-    def spec(self) -> ModelSpec:
-        return replace(super().spec(), final_norm=None)
 
     def layer(self, index: int) -> LayerSpec:
         return post_norm(super().layer(index))
 
-    def activation(self) -> Activation:
+    def activation(self, key: str | None = None) -> Activation:
         return Activation("gelu_tanh") if self.config.afn == "gelu" else super().activation()
 
 
@@ -89,12 +86,13 @@ class Opt(Classic):
     )
     mlp_size_key = "ffn_dim"
 
-    def spec(self) -> ModelSpec:
+    def stack(self) -> StackSpec:
         config = self.config
-        spec = super().spec()
-        positions = self.table("embed_positions", FIRST_POSITION + spec.max_positions, self.hidden)
-        used = positions.matrices[0].rows(lambda table: table[FIRST_POSITION:])
-        spec = replace(spec, positions=replace(positions, matrices=(used,)))
+        spec = super().stack()
+        positions = self.position_table(
+            "embed_positions", FIRST_POSITION + self.max_positions(), FIRST_POSITION
+        )
+        spec = replace(spec, positions=positions)
         if not config.do_layer_norm_before or config._remove_final_layer_norm:
             spec = replace(spec, final_norm=None)
         if (width := config.word_embed_proj_dim) != self.hidden:
@@ -123,9 +121,9 @@ class Xglm(Classic):
     names = replace(Opt.names, final_norm="layer_norm")
     mlp_size_key = "ffn_dim"
 
-    def spec(self) -> ModelSpec:
-        spec = super().spec()
-        table = Weight(None, (spec.max_positions, self.hidden), view=sinusoids)
+    def stack(self) -> StackSpec:
+        spec = super().stack()
+        table = Weight(None, (self.max_positions(), self.hidden), view=sinusoids)
         return replace(
             spec,
             positions=Projection((MatrixSpec((table,)),), narrowest="float"),

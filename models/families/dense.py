@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tailrace.models.families.base import Family, Names
+from tailrace.models.families.base import Family, Names, scaled, with_bias
 from tailrace.models.rotary import Rotary
-from tailrace.models.spec import AttentionSpec, Block, LayerSpec, ModelSpec, Parallel, WideNorm
-from tailrace.models.weights import MatrixSpec, Weight
+from tailrace.models.spec import AttentionSpec, Block, LayerSpec, Parallel, StackSpec, WideNorm
+from tailrace.models.weights import MatrixSpec, Projection, Weight
 
 WINDOWED = ("full_attention", "sliding_attention")
 
@@ -42,13 +42,9 @@ class Phi3(Family):
 
 
 class Granite(Family):
-    def spec(self) -> ModelSpec:
-        spec, norm = super().spec(), self.norm(self.names.final_norm)
+    def stack(self) -> StackSpec:
         return replace(
-            spec,
-            final_norm=replace(
-                norm, weight=norm.weight.then(lambda weight: weight / self.config.logits_scaling)
-            ),
+            scaled(super().stack(), self.config.logits_scaling if self.task == "generate" else 1.0),
             embedding_scale=self.config.embedding_multiplier,
             update_scale=self.config.residual_multiplier,
         )
@@ -88,13 +84,11 @@ class Phi2(Family):
     gated = False
     centered = True
 
-    def spec(self) -> ModelSpec:
-        self.require("qk_layernorm", False)
-        spec = super().spec()
-        head = replace(spec.head.matrices[0], biases=(Weight("lm_head.bias", (spec.vocab_size,)),))
-        return replace(spec, head=replace(spec.head, matrices=(head,)))
+    def language_head(self) -> Projection:
+        return with_bias(super().language_head(), Weight("lm_head.bias", (self.config.vocab_size,)))
 
     def layer(self, index: int) -> LayerSpec:
+        self.require("qk_layernorm", False)
         norm = self.norm(self.at(index, self.names.mixer_norm))
         return LayerSpec(
             (Block(Parallel(Block(self.attention(index), norm), Block(self.feed_forward(index), norm))),)

@@ -1,7 +1,10 @@
 """Gemma 2, 3 and 4: a norm on both sides of every block, and windowed layers between full ones."""
 
 import re
+from collections.abc import Container
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from tailrace.kernels.interface import IDENTITY, Activation
 from tailrace.models.families.base import Family
@@ -14,11 +17,11 @@ from tailrace.models.spec import (
     LayerEmbeddings,
     LayerInputSpec,
     LayerSpec,
-    ModelSpec,
     NormSpec,
     Parallel,
+    StackSpec,
 )
-from tailrace.models.weights import MatrixSpec, Weight
+from tailrace.models.weights import MatrixSpec, Projection, Weight
 
 
 class Gemma(Family):
@@ -26,11 +29,16 @@ class Gemma(Family):
     layer_types = WINDOWED
     norm_offset = 1.0
 
-    def spec(self) -> ModelSpec:
-        self.require("use_bidirectional_attention", False, "vision")
-        spec, cap = super().spec(), self.config.final_logit_softcapping
-        head = replace(spec.head, activation=Activation("soft_cap", limit=cap) if cap else IDENTITY)
-        return replace(spec, head=head, embedding_scale=self.hidden**0.5)
+    def stack(self) -> StackSpec:
+        if self.mask == "causal":
+            self.require("use_bidirectional_attention", False, "vision")
+        return replace(super().stack(), embedding_scale=self.hidden**0.5)
+
+    def language_head(self) -> Projection:
+        cap = self.config.final_logit_softcapping
+        return replace(
+            super().language_head(), activation=Activation("soft_cap", limit=cap) if cap else IDENTITY
+        )
 
     def layer(self, index: int) -> LayerSpec:
         return LayerSpec(
@@ -53,6 +61,11 @@ class Gemma2(Gemma):
 
 
 class Gemma3(Gemma):
+    def __init__(self, config: Any, stored: Container[str], folder: Path | None = None):
+        super().__init__(config, stored, folder)
+        if self.option("use_bidirectional_attention", False):  # as EmbeddingGemma does
+            self.mask = "bidirectional"
+
     def attention(self, index: int) -> AttentionSpec:
         return replace(
             self.head_norms(index, super().attention(index)), scale=self.config.query_pre_attn_scalar**-0.5
@@ -62,15 +75,15 @@ class Gemma3(Gemma):
 class Gemma4(Gemma):
     norm_offset = 0.0
 
-    def spec(self) -> ModelSpec:
-        spec, size = super().spec(), self.option("hidden_size_per_layer_input", 0)
+    def stack(self) -> StackSpec:
+        spec, size = super().stack(), self.option("hidden_size_per_layer_input", 0)
         if not size:
             return spec
-        self.require("vocab_size_per_layer_input", spec.vocab_size)
+        self.require("vocab_size_per_layer_input", self.config.vocab_size)
         width = size * len(spec.layers)
         norm = self.norm("per_layer_projection_norm", size)
         embeddings = LayerEmbeddings(
-            self.table("embed_tokens_per_layer", spec.vocab_size, width),
+            self.table("embed_tokens_per_layer", self.config.vocab_size, width),
             size**0.5,
             self.linear("per_layer_model_projection", width, self.hidden),
             # The projection is to be divided by sqrt(hidden), which a norm notices only in its epsilon.

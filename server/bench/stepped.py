@@ -44,9 +44,10 @@ class EngineTarget(SteppedTarget):
 
     def __init__(self, config: EngineConfig) -> None:
         from tailrace.server.engine.core import Engine  # peers import this module without our dependencies
+        from tailrace.server.engine.startup.loading import load
 
         super().__init__()
-        self._engine = Engine(config)
+        self._engine = Engine(load(config))
         self.context = self._engine.ready.max_model_len
 
     def add(self, id: int, prompt: list[int], output_tokens: int) -> None:

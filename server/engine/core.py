@@ -1,23 +1,23 @@
 """The step loop: schedule, draft, launch, and take in the results."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from time import perf_counter
 
-from tailrace.server.engine.processes.child import Assignment
+from tailrace.kernels.interface import PAGE_SIZE
 from tailrace.server.engine.processes.ranks import Ranks
 from tailrace.server.engine.request_state import RequestState
 from tailrace.server.engine.runner import Runner, ScoreReader, Step
 from tailrace.server.engine.sampling.compiler import GrammarCompiler
 from tailrace.server.engine.sampling.grammar import WAIT_SECONDS, Verdict, wait_for_masks
 from tailrace.server.engine.speculation.drafter import Drafter
-from tailrace.server.engine.startup.startup import Startup
+from tailrace.server.engine.startup import budget
+from tailrace.server.engine.startup.loading import LoadedModel
+from tailrace.server.engine.startup.warm_up import start_executor
 from tailrace.server.messages import (
     Delta,
-    EngineConfig,
-    EngineError,
     Logprobs,
-    Progress,
+    Ready,
     Request,
     Stats,
     Update,
@@ -26,25 +26,26 @@ from tailrace.server.scheduler.scheduler import Scheduler
 
 
 class Engine:
-    def __init__(
-        self,
-        config: EngineConfig,
-        progress: Callable[[Progress], object] | None = None,
-        pipelined: bool | None = None,
-        ranks: Ranks | None = None,
-    ):
+    def __init__(self, loaded: LoadedModel, ranks: Ranks | None = None, pipelined: bool | None = None):
         """`pipelined` means staged inputs, padded recordings and two steps in flight, as on a GPU."""
-        if ranks is None and config.tensor_parallel_size > 1:
-            raise EngineError("Tensor parallelism needs the engine in a process of its own.")
-        ranks = ranks or Ranks(Assignment(config), [])
-        startup = Startup(config, ranks, progress, pipelined)
-        self.ready, self.pipelined, self.costs = startup.ready(), startup.pipelined, startup.costs
-        self.scheduler = Scheduler[RequestState](
-            startup.layout, self.costs, config.enable_prefix_caching, startup.checkpoint.spec.rotary_switch
+        config, model, spec, ranks = loaded.config, loaded.model, loaded.model.spec, ranks or Ranks()
+        self.pipelined = model.kernels.device.type == "cuda" if pipelined is None else pipelined
+        draft_bytes = budget.draft_bytes(config, model)
+        executor, self.costs = start_executor(loaded, ranks, self.pipelined, draft_bytes)
+        layout = executor.layout
+        self.ready = Ready(
+            layout.max_model_len,
+            spec.vocab_size,
+            PAGE_SIZE,
+            max(layout.pages),
+            loaded.description,
+            decoder_prompt=spec.decoder_prompt,
         )
-        shared_group = next((index for index, group in enumerate(startup.groups) if not group.slides), 0)
-        self.runner = Runner(startup.model, startup.sampler, shared_group, ranks)
-        self.drafter = Drafter(startup, self.scheduler, self.runner)
+        self.scheduler = Scheduler[RequestState](
+            layout, self.costs, config.enable_prefix_caching, spec.rotary_switch
+        )
+        self.runner = Runner(executor, ranks)
+        self.drafter = Drafter(loaded, self.scheduler, self.runner, builds_model=draft_bytes > 0)
         self.grammars = GrammarCompiler(config.tokenizer or config.model, self.ready.vocab_size)
         self.states: dict[int, RequestState] = {}
         self.unchecked: dict[RequestState, tuple[Delta, Future[Verdict]]] = {}  # with their grammars
@@ -70,7 +71,7 @@ class Engine:
                 self._close(state)
 
     def step(self) -> Update:
-        self.drafter.adopt_copy()
+        self.drafter.adopt_model()
         self._start_compiled()
         self._report_checked()
         if step := self._plan():

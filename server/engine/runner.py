@@ -1,14 +1,14 @@
 """Launches a step's chunks on the model, and reads the results once they are there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
 from tailrace.kernels.interface import Scores
+from tailrace.server.engine.executor import Executor, Logits
 from tailrace.server.engine.inputs import Span
-from tailrace.server.engine.model import Model
 from tailrace.server.engine.processes.ranks import Ranks
 from tailrace.server.engine.request_state import RequestState
 from tailrace.server.engine.sampling.sampler import Pick, Sampler
@@ -48,46 +48,56 @@ class ScoreReader:
         )
 
 
+def span(state: RequestState, tokens: list[int], start: int) -> Span:
+    return Span(tokens, start, state.rotary_offset, state.table, len(state.request.encoder_prompt))
+
+
 class Runner:
-    def __init__(self, model: Model, sampler: Sampler, shared_group: int, ranks: Ranks):
-        self.model, self.sampler, self.ranks = model, sampler, ranks
-        self.device = model.kernels.device
-        self.shared_group = shared_group
+    def __init__(self, executor: Executor, ranks: Ranks):
+        self.executor, self.ranks, self.kernels = executor, ranks, executor.kernels
+        self.device = self.kernels.device
+        self.sampler = Sampler(
+            self.kernels, executor.model.spec.vocab_size, executor.logit_rows, executor.inputs.staged
+        )
+        groups = enumerate(executor.layout.groups)
+        self.shared_group = next((index for index, group in groups if group.kind == "full"), 0)
         self.sampled: Tensor  # the last step's tokens, on the device
 
     def launch(self, step: Step) -> Tensor | None:
         """Returns the logits of the step's picks. The host need not have seen the last step's tokens."""
         chunks, picks = step.chunks, step.picks
         chunks.sort(key=self._leading_pages)
-        spans, rows, carried, scoring = [], [], [], []
+        self._encode([chunk.sequence for chunk in chunks if chunk.encodes])
+        spans, picked_rows, carried = [], [], []
+        scored_rows: list[int] = []
         row = 0
         for chunk in chunks:
             state, drafts = chunk.sequence, chunk.drafts
             tokens = state.tokens[chunk.start : chunk.end]
             if chunk.scored:
-                scoring.append((chunk, row))
+                scored_rows += [row + position - chunk.start for position in chunk.scored]
             row += chunk.end - chunk.start
             if chunk.end > len(state.tokens):
                 carried.append((row - 1, state.sampled_row))
                 tokens.append(0)
-            spans.append(Span(tokens + drafts, chunk.start, state.rotary_offset, state.table))
+            spans.append(span(state, tokens + drafts, chunk.start))
             if chunk.samples:
                 state.sampled_row = len(picks)
                 for count in range(len(drafts) + 1):
-                    rows.append(row - 1 + count)
+                    picked_rows.append(row - 1 + count)
                     picks.append(Pick(state, chunk.end + count, drafts[:count]))
             row += len(drafts)
 
-        inputs = self.model.inputs
-        inputs.fill(spans)
+        inputs, outputs = self.executor.inputs, picked_rows + scored_rows
+        inputs.fill(spans, outputs)
         if carried:
             targets, sources = upload(np.array(carried).T, self.device)
             inputs.tokens[targets] = self.sampled[sources]
-        self.ranks.announce(spans, inputs.tokens if carried else None)
-        self.model.forward()
-
-        step.prompt_scores = [scores for chunk, row in scoring for scores in self._score_prompt(chunk, row)]
-        return self.model.logits(rows) if picks else None
+        self.ranks.announce(spans, outputs, inputs.tokens if carried else None)
+        logits = self.executor.forward()
+        if scored_rows:
+            step.prompt_scores = list(self._score_prompts(chunks, logits, first=len(picks)))
+        return logits(slice(len(picks))) if picks else None
 
     def sample(self, step: Step, logits: Tensor | None) -> None:
         """Needs the last step's tokens, for penalties and masks."""
@@ -98,35 +108,47 @@ class Runner:
                 step.scores = self._score(logits, self.sampled, max(tops))
         step.wait = fence(self.device)
 
-    def draft(self, model: Model, depths: list[tuple[Chunk[RequestState], int]]) -> None:
-        """Lets a copy of the model sample ahead. Verification overwrites all that it caches."""
+    def draft(self, executor: Executor, depths: list[tuple[Chunk[RequestState], int]]) -> None:
+        """Lets the draft model sample ahead. Verification overwrites all that it caches."""
         depths.sort(key=lambda entry: self._leading_pages(entry[0]))
         while chunks := [chunk for chunk, depth in depths if len(chunk.drafts) < depth]:
             spans, picks = [], []
             for chunk in chunks:
                 state, position = chunk.sequence, chunk.end + len(chunk.drafts)
                 last = (chunk.drafts or state.tokens)[-1:]
-                spans.append(Span(last, position - 1, state.rotary_offset, state.table))
+                spans.append(span(state, last, position - 1))
                 picks.append(Pick(state, position, chunk.drafts))
-            model.inputs.fill(spans)
-            model.forward()
-            tokens = self.sampler.sample(model.logits(range(len(chunks))), picks).tolist()
+            executor.inputs.fill(spans, range(len(spans)))
+            tokens = self.sampler.sample(executor.forward()(slice(len(spans))), picks).tolist()
             for chunk, token in zip(chunks, tokens, strict=True):
                 chunk.drafts.append(token)
+
+    def _encode(self, states: list[RequestState]) -> None:
+        if states and (encoder := self.executor.encoder):
+            spans = [span(state, list(state.request.encoder_prompt), 0) for state in states]
+            encoder.inputs.fill(spans)
+            self.ranks.announce(spans, outputs=None)
+            encoder.run()
 
     def _leading_pages(self, chunk: Chunk[RequestState]) -> bytes:
         """Sorting by this makes neighbours of sequences that share pages."""
         return chunk.sequence.table[self.shared_group, : chunk.sequence.reserved].tobytes()
 
-    def _score_prompt(self, chunk: Chunk[RequestState], first_row: int) -> list[tuple[RequestState, Scores]]:
-        state, results = chunk.sequence, []
-        for start in chunk.scored[:: self.model.logit_rows]:
-            end = min(start + self.model.logit_rows, chunk.scored.stop)
-            logits = self.model.logits(range(first_row + start - chunk.start, first_row + end - chunk.start))
-            targets = upload(np.array(state.tokens[start + 1 : end + 1], np.int32), self.device)
-            results.append((state, self._score(logits, targets, state.request.logprobs or 0)))
-        return results
+    def _score_prompts(
+        self, chunks: list[Chunk[RequestState]], logits: Logits, first: int
+    ) -> Iterator[tuple[RequestState, Scores]]:
+        """`first` is the step's first output that scores a prompt."""
+        for chunk in chunks:
+            state, most = chunk.sequence, self.executor.logit_rows
+            for start in chunk.scored[::most]:
+                count = min(most, chunk.scored.stop - start)
+                targets = upload(np.array(state.tokens[start + 1 : start + 1 + count], np.int32), self.device)
+                yield (
+                    state,
+                    self._score(logits(slice(first, first + count)), targets, state.request.logprobs or 0),
+                )
+                first += count
 
     def _score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:
         top = min(max(top, 1), logits.shape[1])
-        return Scores(*map(download, self.model.kernels.score(logits, tokens, top)))
+        return Scores(*map(download, self.kernels.score(logits, tokens, top)))

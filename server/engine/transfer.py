@@ -16,7 +16,7 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 def download(tensor: Tensor) -> Tensor:
     """The result may be read once a later fence has passed."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 def fence(device: torch.device) -> Callable[[], None]:

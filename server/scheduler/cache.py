@@ -2,6 +2,7 @@
 
 from array import array
 from hashlib import sha256
+from math import ceil
 
 import numpy as np
 
@@ -18,8 +19,10 @@ class PagedCache:
         self.step_tokens = layout.step_tokens
         self.prefix_caching = prefix_caching
         self.sliding = [index for index, group in enumerate(self.groups) if group.slides]
-        self.recurrent = [index for index, group in enumerate(self.groups) if group.recurrent]
-        self.attending = [index for index, group in enumerate(self.groups) if not group.recurrent]
+        self.recurrent = [index for index, group in enumerate(self.groups) if group.kind == "recurrent"]
+        self.attending = [
+            index for index, group in enumerate(self.groups) if group.kind in ("full", "window")
+        ]
 
     @property
     def usage(self) -> float:
@@ -32,7 +35,7 @@ class PagedCache:
         pages = (len(sequence.tokens) - 1) // self.page_size
         hashes = self._hashes(sequence, pages)
         for group, pool in zip(self.groups, self.pools, strict=True):
-            if not group.slides:
+            if group.kind == "full":
                 pages = next((index for index in range(pages) if hashes[index] not in pool.by_hash), pages)
         sequence.fork = pages * self.page_size
         while not all(
@@ -48,7 +51,9 @@ class PagedCache:
 
         It would soon be preempted unless others can finish their prompts, and each take one more page.
         """
-        sequence.table = np.zeros((len(self.groups), -(-sequence.limit // self.page_size)), np.int32)
+        source_pages = ceil(len(sequence.request.encoder_prompt) / self.page_size)
+        width = max(ceil(sequence.limit / self.page_size), source_pages)
+        sequence.table = np.zeros((len(self.groups), width), np.int32)
         sequence.computed = hit * self.page_size
         sequence.reserved = sequence.published = hit
         sequence.kept_from = [group.first_page(sequence.computed) for group in self.groups]
@@ -56,9 +61,13 @@ class PagedCache:
         for group, pool, row, first in zip(
             self.groups, self.pools, sequence.table, sequence.kept_from, strict=True
         ):
+            if group.kind == "cross":
+                continue
             row[first:hit] = [pool.share(page_hash) for page_hash in sequence.hashes[first:hit]]
             headroom = running + (0 if group.slides else owed_tokens // self.page_size)
             fits &= pool.available >= group.peak_pages(length, self.step_tokens) - (hit - first) + headroom
+        if fits and source_pages:  # last, since it promises others that the encoder will run
+            fits = self._take_cross_pages(sequence, source_pages)
         if not fits:
             self.release(sequence)
         return fits
@@ -72,10 +81,13 @@ class PagedCache:
 
     def reserve(self, sequence: Sequence, end: int) -> bool:
         """Provides the pages for a step up to `end`, or takes none."""
-        pages = -(-end // self.page_size)
+        pages = ceil(end / self.page_size)
         if pages <= sequence.reserved:
             return True
-        firsts = [pages - 1 if group.recurrent else sequence.reserved for group in self.groups]
+        firsts = [
+            {"recurrent": pages - 1, "cross": pages}.get(group.kind, sequence.reserved)
+            for group in self.groups
+        ]
         if any(pool.available < pages - first for pool, first in zip(self.pools, firsts, strict=True)):
             return False
         for pool, row, first in zip(self.pools, sequence.table, firsts, strict=True):
@@ -106,8 +118,24 @@ class PagedCache:
         self.publish(sequence)
         self._snapshot(sequence)
         for group in range(len(self.groups)):
-            self._give_back(sequence, group, sequence.reserved)
+            self._give_back(sequence, group, sequence.table.shape[1])
         sequence.table, sequence.computed = NO_PAGES, 0
+
+    def _take_cross_pages(self, sequence: Sequence, count: int) -> bool:
+        """Each depends on the whole of the encoder's prompt, so a sequence shares all of them or none."""
+        group = next(index for index, group in enumerate(self.groups) if group.kind == "cross")
+        pool, root = self.pools[group], self._root_hash(sequence)
+        hashes = [b"%b%d" % (root, index) for index in range(count)]
+        sequence.needs_encoding = not all(page_hash in pool.by_hash for page_hash in hashes)
+        if sequence.needs_encoding and pool.available < count:
+            return False
+        for index, page_hash in enumerate(hashes):
+            page = sequence.table[group, index] = (
+                pool.allocate() if sequence.needs_encoding else pool.share(page_hash)
+            )
+            if self.prefix_caching:
+                pool.publish(page, page_hash)
+        return True
 
     def _snapshot(self, sequence: Sequence) -> None:
         """Offers the recurrent state at a page boundary. Only later steps may read it."""
@@ -129,14 +157,19 @@ class PagedCache:
             pages[:] = 0
             sequence.kept_from[group] = stop
 
+    def _root_hash(self, sequence: Sequence) -> bytes:
+        """Of all that a page depends on beside the sequence's tokens."""
+        request = sequence.request
+        source = array("i", request.encoder_prompt).tobytes()
+        return sha256(
+            b"%d:%d:%b%b" % (sequence.rotary_offset, len(source), source, request.cache_salt)
+        ).digest()
+
     def _hashes(self, sequence: Sequence, pages: int) -> list[bytes]:
-        """A page's hash covers the salt, the rotary table and every token up to the page's end."""
+        """A page's hash covers every token up to the page's end."""
         hashes = sequence.hashes
         for index in range(len(hashes), pages):
-            if hashes:
-                previous = hashes[-1]
-            else:
-                previous = sha256(b"%d:%b" % (sequence.rotary_offset, sequence.request.cache_salt)).digest()
+            previous = hashes[-1] if hashes else self._root_hash(sequence)
             tokens = array("i", sequence.tokens[index * self.page_size : (index + 1) * self.page_size])
             # The tag keeps a salt from spelling out a page and standing in for it.
             hashes.append(sha256(b"page%b%b" % (previous, tokens.tobytes())).digest())

@@ -24,6 +24,7 @@ class StepCosts:
 
     def work(self, chunks: list[Chunk[S]]) -> float:
         rows = sum([chunk.end - chunk.start for chunk in chunks])
+        rows += sum([len(chunk.sequence.request.encoder_prompt) for chunk in chunks if chunk.encodes])
         attended = sum([chunk.end * chunk.end - chunk.start * chunk.start for chunk in chunks]) / 2
         return rows + attended / self.context_per_row
 

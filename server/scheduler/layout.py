@@ -3,6 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import ceil
+from typing import Literal
 
 from tailrace.server.messages import EngineError
 
@@ -10,35 +12,39 @@ LEAST_SHARE = 0.25  # of the context's pages
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
-    """Layers that share a page table. A recurrent page holds the state after its last computed token."""
+class CacheGroup:
+    """Layers that share a page table.
+
+    A `full` cache keeps every token's keys and values, and a `window` only the latest. A `recurrent` page
+    holds the state after its last computed token. A `cross` cache holds the encoder's prompt, written once.
+    """
 
     page_size: int
     page_bytes: int
+    kind: Literal["full", "window", "recurrent", "cross"] = "full"
     window: int | None = None
-    recurrent: bool = False
 
     @property
     def slides(self) -> bool:
-        return self.recurrent or self.window is not None
+        return self.kind in ("window", "recurrent")
 
     def first_page(self, position: int) -> int:
         """The earliest page that a step from this position reads."""
-        reach = 1 if self.recurrent else position if self.window is None else self.window - 1
+        reach = 1 if self.kind == "recurrent" else position if self.window is None else self.window - 1
         return max(position - reach, 0) // self.page_size
 
     def peak_pages(self, length: int, step_tokens: int) -> int:
         """The most that a sequence holds at once on its way to this length."""
-        if self.recurrent:
+        if self.kind == "recurrent":
             return 2
         if self.window is not None:
             length = min(length, self.window + step_tokens + self.page_size)
-        return -(-length // self.page_size)
+        return ceil(length / self.page_size)
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    groups: list[Group]
+    groups: list[CacheGroup]
     pages: list[int]  # per group, not counting page 0
     max_model_len: int
     max_sequences: int
@@ -46,16 +52,16 @@ class Layout:
 
 
 def plan_layout(
-    groups: list[Group], budget: int, length: int, explicit: bool, max_sequences: int, step_tokens: int
+    groups: list[CacheGroup], budget: int, length: int, explicit: bool, max_sequences: int, step_tokens: int
 ) -> Layout:
     """Makes room for one sequence of the longest length that fits, and shares out the rest."""
-    attention_bytes = sum(group.page_bytes for group in groups if not group.recurrent)
+    attention_bytes = sum(group.page_bytes for group in groups if group.kind != "recurrent")
 
     def pages(length: int, share: int) -> list[int]:
         """Attention groups get `share` pages each, and recurrent states as many bytes as all of those."""
         counts = []
         for group in groups:
-            wanted = share * attention_bytes // group.page_bytes if group.recurrent else share
+            wanted = share * attention_bytes // group.page_bytes if group.kind == "recurrent" else share
             # Twice what the sequences can hold leaves as much again for the prefix cache.
             peak, useful = (
                 group.peak_pages(length, step_tokens),

@@ -175,7 +175,8 @@ class Scheduler(Generic[S]):
             last = len(sequence.request.prompt) - 1
             scored = range(last - sequence.unscored, min(end, last))
             sequence.unscored -= len(scored)
-        return Chunk(sequence, start, end, samples, scored, [])
+        encodes, sequence.needs_encoding = sequence.needs_encoding, False
+        return Chunk(sequence, start, end, samples, scored, [], encodes)
 
     def _next_waiting(self, skipped: set[int]) -> S | None:
         tenants = [tenant for tenant in self.waiting if tenant not in skipped]
@@ -203,6 +204,8 @@ class Scheduler(Generic[S]):
             self._start(sequence)
             end = self._chunk_end(sequence, budget, granted=0)
             self.cache.reserve(sequence, end)
+            if sequence.needs_encoding:  # which cannot be cut into chunks, and so may overdraw the budget
+                budget.spend(tenant, len(sequence.request.encoder_prompt), 1)
             chunks.append(self._advance(sequence, end))
             if sequence.gap > sequence.pending:
                 unfinished.append(sequence)

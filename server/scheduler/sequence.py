@@ -33,6 +33,7 @@ class Sequence:
         self.published = 0  # attention pages before this index were offered to the prefix cache
         self.kept_from: list[int] = []  # per group: pages before this index were given back
         self.fork = 0  # the position at which the sequence leaves what others have computed
+        self.needs_encoding = False  # its cross pages are empty, so the encoder runs before its next chunk
 
     @cached_property
     def tokens(self) -> list[int]:
@@ -57,6 +58,7 @@ class Chunk(Generic[S]):
     samples: bool  # the chunk closes the gap, so its last row and each draft yield a token
     scored: range  # the positions whose rows score the next prompt token
     drafts: list[int]
+    encodes: bool = False  # the encoder first fills the sequence's cross pages
     retracted: bool = False  # what it samples does not count
 
     @property

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tailrace.server.engine.core import Engine
+from tailrace.server.engine.startup.loading import load
 from tailrace.server.messages import EngineConfig, Request, Sampling
 
 VOCABULARY = 275
@@ -43,9 +44,9 @@ def start(folder, pipelined=None, pages=None, **options):
     """`pages` cuts each pool down to about this many."""
     config = {"backend": "cpu", "speculation": "off", "max_num_seqs": 16, "max_num_batched_tokens": 256}
     if pages:
-        groups = start(folder, **options).runner.model.decoder.cache_groups
+        groups = start(folder, **options).scheduler.layout.groups
         config["kv_cache_memory_bytes"] = pages * sum(group.page_bytes for group in groups)
-    return Engine(EngineConfig(str(folder), **config | options), pipelined=pipelined)
+    return Engine(load(EngineConfig(str(folder), **config | options)), pipelined=pipelined)
 
 
 def run(engine, requests):

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from tailrace.server.engine.startup.warm_up import rehearse_every_size
+from tailrace.server.engine.startup.warm_up import warm_up_every_size
 from tailrace.server.messages import Request
 from tests.checkpoints import reference_logprobs
 from tests.engine.driver import Replies, mixed_requests, run, run_alone, start
@@ -55,9 +55,7 @@ def test_chunked_and_preempted(checkpoints, family):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_after_the_warm_up_that_a_gpu_gets(checkpoints, family):
     engine = start(checkpoints(family), pipelined=True)
-    startup = engine.drafter.startup
-    startup.rehearse_without_cache()
-    rehearse_every_size(startup.model, startup.layout)
+    warm_up_every_size(engine.runner.executor)
     assert run(engine, crowd()) == alone(checkpoints(family))
 
 

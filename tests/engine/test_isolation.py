@@ -129,12 +129,12 @@ def test_a_sequence_waits_alone_for_its_grammar(request, kind, stage, monkeypatc
     assert drain(engine, replies) == expected
 
 
-@pytest.mark.parametrize("mode", ["pipelined", "recurrent", "lookup", "copy"])
+@pytest.mark.parametrize("mode", ["pipelined", "recurrent", "lookup", "model"])
 def test_late_masks_change_no_token(llama, checkpoints, mode, monkeypatch):
     folder = checkpoints("qwen3_5") if mode == "recurrent" else llama
     options = {"tokenizer": str(llama), "pipelined": True, "pages": 14, "max_model_len": 128}
     engine = (
-        always_drafting(folder, mode, **options) if mode in ("lookup", "copy") else start(folder, **options)
+        always_drafting(folder, mode, **options) if mode in ("lookup", "model") else start(folder, **options)
     )
     requests = [constrained(20 + number, GRAMMARS[number % 3], 40, logprobs=1) for number in range(9)]
     requests += mixed_requests(4)
@@ -219,7 +219,7 @@ def test_an_end_that_the_model_has_written_or_begun_is_not_written_again(engine)
     assert run(engine, [thinking(ReasoningBudget(2, (), END), likes=[30])])[0].tokens[:5] == (30, *END, 30)
 
 
-@pytest.mark.parametrize("source", ["lookup", "copy"])
+@pytest.mark.parametrize("source", ["lookup", "model"])
 def test_budgets_hold_with_grammars_and_drafts_under_load(llama, engine, source):
     digits, ending = "/[0-9]/", "<[30]> <[31]> <[32]>"
     requests = [thinking(ReasoningBudget(n, START[: n % 3], END), 20 + n, likes=START) for n in range(6)]

@@ -3,7 +3,7 @@
 import pytest
 
 from tailrace.models.errors import CheckpointError
-from tailrace.server.engine.startup import resources, startup
+from tailrace.server.engine.startup import budget, resources
 from tailrace.server.messages import EngineError
 from tests.engine.driver import start
 
@@ -39,14 +39,14 @@ def test_a_quota_limits_the_cores_and_page_cache_counts_as_free(files, tmp_path,
     assert (resources.usable_cores(), resources.free_memory()) == (1, 710)
 
 
-def test_little_memory_drops_the_copy_then_caps_the_context_then_refuses(llama, monkeypatch):
-    monkeypatch.setattr(startup, "free_memory", lambda: 500_000)
+def test_little_memory_drops_the_draft_model_then_caps_the_context_then_refuses(llama, monkeypatch):
+    monkeypatch.setattr(budget, "free_memory", lambda: 500_000)
     engine = start(llama, speculation="auto")
     assert engine.drafter.building is None and 32 <= engine.ready.max_model_len < 512
     with pytest.raises(EngineError, match="too few for a context of 512"):
         start(llama, max_model_len=512)
     with pytest.raises(EngineError, match="only 500,000 are free"):
         start(llama, kv_cache_memory_bytes=10**6)
-    monkeypatch.setattr(startup, "free_memory", lambda: 1000)
+    monkeypatch.setattr(budget, "free_memory", lambda: 1000)
     with pytest.raises(CheckpointError, match="The weights need"):
         start(llama)

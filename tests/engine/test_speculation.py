@@ -15,12 +15,12 @@ from tests.engine.driver import EOS, mixed_requests, run, start
 
 def always_drafting(folder, source, **options):
     """Takes the controller's timings out of the test."""
-    engine = start(folder, speculation="auto" if source == "copy" else "ngram", **options)
+    engine = start(folder, speculation="auto" if source == "model" else "ngram", **options)
     controller = engine.drafter.controller
     if engine.drafter.building:
         engine.drafter.building.result()
 
-    def plan(streams, work, has_copy):
+    def plan(streams, work, has_model):
         depth = min(controller.max_depth, controller.max_rows // len(streams) - 1)
         for stream in streams:
             stream.lookup = stream.lookup or Lookup(stream.request, list(FIRST_ODDS))
@@ -40,7 +40,7 @@ def with_predictions(requests, replies):
     ]
 
 
-@pytest.mark.parametrize("source", ["lookup", "copy"])
+@pytest.mark.parametrize("source", ["lookup", "model"])
 @pytest.mark.parametrize(
     ("family", "pipelined"), [("llama", False), ("llama", True), ("gemma3", False), ("phi3", True)]
 )
@@ -59,7 +59,7 @@ def test_replies_are_bit_identical_and_so_is_what_they_cache(checkpoints, family
         assert run(engine, turn) == run(plain, turn)
 
 
-@pytest.mark.parametrize("source", ["lookup", "copy"])
+@pytest.mark.parametrize("source", ["lookup", "model"])
 def test_with_grammars(llama, source):
     grammars = [
         "start: /(abc|[0-9]{2}){5,20};/",
@@ -78,7 +78,7 @@ def test_with_grammars(llama, source):
     assert replies.stats.accepted > 50
 
 
-@pytest.mark.parametrize(("backend", "source"), [("reference", "copy"), ("triton", "lookup")])
+@pytest.mark.parametrize(("backend", "source"), [("reference", "model"), ("triton", "lookup")])
 def test_verification_on_the_other_back_ends(llama, backend, source):
     requests = [Request(n, (5, 6, 7 + n), 10, Sampling(seed=n)) for n in range(2)]
     expected = run(start(llama), requests)
@@ -90,7 +90,7 @@ def test_verification_on_the_other_back_ends(llama, backend, source):
 def test_recurrent_models_take_no_drafts(checkpoints):
     engine = start(checkpoints("qwen3_5"), speculation="auto")
     requests = [Request(0, (5, 6), 40, Sampling(logit_bias=((9, 100.0),)), prediction=(9,) * 40)]
-    assert run(engine, requests).stats.drafted == 0 and engine.drafter.copy is None
+    assert run(engine, requests).stats.drafted == 0 and engine.drafter.executor is None
 
 
 def test_lookup_follows_the_prediction_and_finds_it_again_after_an_edit():
@@ -105,18 +105,18 @@ def test_lookup_continues_a_loop_past_the_end_of_the_context():
     assert lookup.propose([1, 2, 1, 2, 1], 5, 0)[0] == [2, 1, 2, 1, 2]
 
 
-def simulate(streams, acceptance, copy_cost, row_seconds=0.0014):
+def simulate(streams, acceptance, model_cost, row_seconds=0.0014):
     """The controller's speed-up on a made-up machine, where drafts may cost more than it thinks."""
     rng, costs = random.Random(0), StepCosts(4096, 0.014, 0.0014)
     controller, truth = Speculation(costs, 7, 256), StepCosts(4096, 0.014, row_seconds)
     states = [RequestState(Request(n, (1,), 9), 10) for n in range(streams)]
     plain, tokens, seconds = costs.seconds(streams), 0, 0
     while tokens < 4000:
-        if plan := controller.plan(states, streams, has_copy=True):
+        if plan := controller.plan(states, streams, has_model=True):
             rejections = [[rng.random() > acceptance for _ in range(plan.depth)] for _ in range(streams)]
             outcomes = [(plan.depth, [*rejected, True].index(True)) for rejected in rejections]
-            spent = plan.depth * copy_cost * plain + truth.seconds(streams * (1 + plan.depth))
-            controller.observe_copy(streams, copy_cost * plain)
+            spent = plan.depth * model_cost * plain + truth.seconds(streams * (1 + plan.depth))
+            controller.observe_model(streams, model_cost * plain)
             controller.observe(plan.source, streams, spent, outcomes)
         else:
             outcomes, spent = [(0, 0)], plain
@@ -127,8 +127,8 @@ def simulate(streams, acceptance, copy_cost, row_seconds=0.0014):
 
 
 def test_the_controller_gains_where_drafts_pay_and_tries_nothing_in_a_crowd():
-    assert simulate(1, acceptance=0.95, copy_cost=0.5) > 1.35
-    assert simulate(32, acceptance=0.95, copy_cost=0.5) == pytest.approx(1)
+    assert simulate(1, acceptance=0.95, model_cost=0.5) > 1.35
+    assert simulate(32, acceptance=0.95, model_cost=0.5) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

@@ -19,15 +19,15 @@ import triton
 from gpu_accuracy import HEAD_SIZES, MODELS
 from triton.backends.compiler import GPUTarget
 
-from tailrace.kernels.interface import IDENTITY, PAGE_SIZE, Attention, Linear
+from tailrace.kernels.interface import IDENTITY, Attention, Linear
 from tailrace.kernels.triton import TritonKernels
 from tailrace.kernels.triton.gpu import Gpu
 from tailrace.models.checkpoint import Checkpoint
-from tailrace.models.loader import load_decoder
-from tailrace.server.engine.inputs import Inputs
-from tailrace.server.engine.model import Model
+from tailrace.models.loader import load_model
+from tailrace.server.engine.executor import Executor
 from tailrace.server.engine.startup import self_check, warm_up
-from tailrace.server.scheduler.layout import Group, Layout
+from tailrace.server.engine.startup.budget import cache_groups
+from tailrace.server.scheduler.layout import Layout
 
 # The multiprocessors and shared memory of an A100, an RTX 4090 and an H100.
 CARDS = {80: (108, 166_912), 89: (128, 101_376), 90: (132, 232_448)}
@@ -79,11 +79,10 @@ class Compiler(Gpu):
 def warm_up_model(kernels, family, quantization=None):
     with TemporaryDirectory() as folder:
         checkpoints.tiny_config(family, **MODELS[family]).save_pretrained(folder)
-        decoder = load_decoder(Checkpoint(folder, dummy=True), kernels, 1024, quantization)
-    groups = [Group(PAGE_SIZE, **group._asdict()) for group in decoder.cache_groups]
+        model = load_model(Checkpoint(folder, dummy=True), kernels, 1024, quantization)
+    groups = cache_groups(model)
     layout = Layout(groups, [0] * len(groups), max_model_len=1024, max_sequences=256, step_tokens=1024)
-    model = Model(decoder, decoder.new_caches([1] * len(groups)), Inputs(layout, META, staged=True))
-    warm_up.rehearse_every_size(model, layout)
+    warm_up.warm_up_every_size(Executor(model, model.new_caches([1] * len(groups)), layout, staged=True))
 
 
 def compile_all(compiler, everything):

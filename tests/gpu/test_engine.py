@@ -10,7 +10,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tailrace.kernels.triton import TritonKernels, pointwise
 from tailrace.kernels.triton.gpu import Gpu
-from tailrace.server.engine.startup.startup import Startup
+from tailrace.server.engine.startup.warm_up import warm_up_every_size
 from tailrace.server.messages import EngineError, Request, Sampling
 from tests.checkpoints import reference_logprobs, tiny_checkpoint
 from tests.engine.driver import mixed_requests, run, start
@@ -48,21 +48,15 @@ def binder(kernel):
     [("gemma4", None, False), ("gpt_oss", "int8", True), ("qwen3_5_moe", "int4", False)],
 )
 def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch, family, quantization, eager):
-    variants, prepare = set(), Startup.prepare
+    variants = set()
 
     def note(gpu, kernel, grid, *args, **options):
         variants.add((kernel.fn.__name__, repr(binder(kernel)(*args, DEPENDENT=False, **options)[1:])))
         if kernel.fn.__name__ == "sample_kernel":  # the engine needs valid tokens; nothing else has to run
             args[0].random_(3, 200)
 
-    def prepare_as_on_a_gpu(startup, *args):
-        startup.on_gpu = True
-        return prepare(startup, *args)
-
     monkeypatch.setattr(Gpu, "launch", note)
-    monkeypatch.setattr(Startup, "prepare", prepare_as_on_a_gpu)
     monkeypatch.setattr("tailrace.server.engine.startup.self_check.check_kernels", lambda *args: None)
-    monkeypatch.setattr(torch.cuda, "get_device_name", str)
     options = {
         "quantization": quantization,
         "enforce_eager": eager,
@@ -72,6 +66,7 @@ def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch, family, quantizat
     engine = start(
         tiny_checkpoint(family, tmp_path), pipelined=True, backend="triton", speculation="ngram", **options
     )
+    warm_up_every_size(engine.runner.executor)
     warm = variants.copy()
     variants.clear()
     requests = mixed_requests(30, longest=300, max_tokens=12)

@@ -1,4 +1,4 @@
-"""Runs one sequence through a decoder without the engine, and edits checkpoints."""
+"""Runs one sequence through a model without the engine, and edits checkpoints."""
 
 import json
 import re
@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.quality import decoder_logprobs
+from benchmarks.quality import sequence_logprobs
 from tailrace.kernels.reference import ReferenceKernels
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.errors import CheckpointError
-from tailrace.models.loader import load_decoder
+from tailrace.models.loader import load_model
 from tests.checkpoints import VOCAB_SIZE, reference_logprobs
 
 TOKENS = torch.randint(3, VOCAB_SIZE, (70,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -21,11 +21,11 @@ TOKENS = torch.randint(3, VOCAB_SIZE, (70,), generator=torch.Generator().manual_
 def load(folder, dummy=False, **options):
     checkpoint = Checkpoint(folder, dummy)
     kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
-    return load_decoder(checkpoint, kernels, checkpoint.spec.max_positions, **options)
+    return load_model(checkpoint, kernels, checkpoint.spec.max_positions, **options)
 
 
-def logprobs(decoder):
-    return decoder_logprobs(decoder, TOKENS)
+def logprobs(model):
+    return sequence_logprobs(model, TOKENS)
 
 
 def assert_matches(folder, reference_folder=None):

@@ -147,8 +147,8 @@ def test_tied_head_that_was_saved_is_stored_once(edited, saved, keep_embedding):
     with editing_weights(folder) as tensors:
         take = tensors.get if keep_embedding else tensors.pop
         tensors["lm_head.weight"] = take("model.embed_tokens.weight")
-    decoder = load(folder)
-    assert decoder.linears[decoder.spec.head] is decoder.linears[decoder.spec.embedding]
+    model = load(folder)
+    assert model.parameters.linears[model.spec.head] is model.parameters.linears[model.spec.embedding]
     assert_matches(folder, saved("llama3"))
 
 

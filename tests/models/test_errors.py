@@ -34,7 +34,7 @@ NORM = "model.layers.1.input_layernorm.weight"
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "'chunked_attention'"),
         ("qwen3", {"layer_types": ["full_attention", "telepathy"]}, "telepathy"),
         ("gemma2", {"sliding_window": None}, "sliding_window"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("mixtral", {"num_experts_per_tok": 6}, "6 of 5 experts"),
         ("phi", {"qk_layernorm": True}, "qk_layernorm"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
@@ -108,7 +108,7 @@ def test_model_too_large_for_memory(saved):
     size = (saved("llama") / "model.safetensors").stat().st_size
     with refused("of memory is free"):
         load(saved("llama"), free_bytes=size * 0.9)
-    assert load(saved("llama"), free_bytes=size * 0.9, quantization="int8").layers
+    assert load(saved("llama"), free_bytes=size * 0.9, quantization="int8").parameters
 
 
 def test_code_from_a_checkpoint_never_runs(edited):

@@ -7,6 +7,7 @@ import torch
 
 from tailrace.kernels.interface import PAGE_SIZE
 from tailrace.server.engine.core import Engine
+from tailrace.server.engine.startup.loading import load
 from tailrace.server.messages import EngineConfig, Request, Sampling
 from tailrace.server.scheduler.costs import StepCosts
 from tests.checkpoints import FAMILIES, ROPE_THRESHOLD, reference_logprobs
@@ -18,7 +19,7 @@ TOP = 5
 class Client:
     def __init__(self, folder, **options):
         small = {"max_model_len": 128, "max_num_seqs": 2, "kv_cache_memory_bytes": 1 << 22}
-        self.engine = Engine(EngineConfig(str(folder), dtype="float32", **small, **options))
+        self.engine = Engine(load(EngineConfig(str(folder), dtype="float32", **small, **options)))
         self.folder, self.requests, self.deltas = folder, [], defaultdict(list)
 
     def send(self, prompt, max_tokens, **options):
@@ -29,7 +30,7 @@ class Client:
 
     def wait(self, until=lambda: False):
         while self.engine.busy and not until():
-            deltas, self.stats = self.engine.step()
+            deltas, self.stats, _ = self.engine.step()
             for delta in deltas:
                 self.deltas[delta.id].append(delta)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tailrace.models.sharding import Shard
+from tailrace.server.engine.startup.budget import cache_groups
 from tests.checkpoints import FAMILIES, reference_logprobs
 from tests.models.harness import TOKENS, load, logprobs, refused
 
@@ -39,20 +40,18 @@ def test_more_ranks_than_key_value_heads(saved, family):
     assert_ranks_match(saved(family), 4, saved(family))
 
 
-def test_mxfp4_is_cut_between_groups(mxfp4):
+@pytest.mark.parametrize("size", [2, 4])
+def test_mxfp4_is_cut_between_groups_or_within_them(mxfp4, size):
     packed, plain = mxfp4
-    assert_ranks_match(packed, 2, plain)
-    with refused("size 4 does not divide this model's 2 groups of 32"):
-        load(packed, shard=Shard(0, 4, print))
+    assert_ranks_match(packed, size, plain)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_neox"])
 def test_a_rank_holds_half_of_each_layer_and_its_cache(saved, family):
-    def held(decoder):
-        cut = (linear for part, linear in decoder.linears.items() if part.narrowest == "int4")
-        return sum(weight.nbytes for linear in cut for weight in linear.weights), decoder.cache_groups[
-            0
-        ].page_bytes
+    def held(model):
+        cut = (linear for part, linear in model.parameters.linears.items() if part.narrowest == "int4")
+        weights = [weight for linear in cut for matrix in linear.bands for _, weight in matrix]
+        return sum(weight.nbytes for weight in weights), cache_groups(model)[0].page_bytes
 
     whole, half = held(load(saved(family))), held(load(saved(family), shard=Shard(1, 2, print)))
     assert whole == (2 * half[0], 2 * half[1])

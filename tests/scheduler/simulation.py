@@ -4,13 +4,13 @@ from collections import Counter, deque
 
 from tailrace.server.messages import Request
 from tailrace.server.scheduler.costs import StepCosts
-from tailrace.server.scheduler.layout import Group, plan_layout
+from tailrace.server.scheduler.layout import CacheGroup, plan_layout
 from tailrace.server.scheduler.scheduler import Scheduler
 from tailrace.server.scheduler.sequence import Sequence
 
 PAGE = 4
 VOCABULARY = 5
-FULL, WINDOW, STATE = Group(PAGE, 1), Group(PAGE, 1, window=6), Group(PAGE, 1, recurrent=True)
+FULL, WINDOW, STATE = CacheGroup(PAGE, 1), CacheGroup(PAGE, 1, "window", 6), CacheGroup(PAGE, 1, "recurrent")
 
 
 def seen(group, position):
@@ -22,7 +22,7 @@ def plain_forward(groups, tokens, salt, switch):
     offset = switch if switch and len(tokens) > switch else 0
     values = [hash((token, offset + position, *salt)) for position, token in enumerate(tokens)]
     for group in groups:
-        if group.recurrent:
+        if group.kind == "recurrent":
             state = 0
             values = [state := hash((state, value)) for value in values]
         else:
@@ -87,7 +87,7 @@ class Simulation:
             rows.append([hash((token, row, *sequence.request.cache_salt)) for row, token in numbered])
             self.rows += len(tokens)
         for index, group in enumerate(self.layout.groups):
-            rows = (self.recur if group.recurrent else self.attend)(index, chunks, rows)
+            rows = (self.recur if group.kind == "recurrent" else self.attend)(index, chunks, rows)
         self.sampled = {c.sequence: values[-1] % VOCABULARY for c, values in zip(chunks, rows, strict=True)}
         return rows
 

@@ -4,7 +4,7 @@ import pytest
 
 from tailrace.server.messages import EngineError
 from tailrace.server.scheduler.costs import StepCosts
-from tailrace.server.scheduler.layout import Group, plan_layout
+from tailrace.server.scheduler.layout import CacheGroup, plan_layout
 from tailrace.server.scheduler.pool import PagePool
 from tailrace.server.scheduler.scheduler import STEP_SECONDS
 from tests.scheduler.simulation import FULL, PAGE, STATE, WINDOW, Simulation
@@ -162,7 +162,7 @@ def test_costs_converge_on_the_measured_steps_and_shrug_off_a_pause():
 
 
 def test_the_context_is_capped_by_the_pool_unless_it_was_asked_for():
-    groups = [Group(PAGE, 10), Group(PAGE, 50, window=8)]
+    groups = [CacheGroup(PAGE, 10), CacheGroup(PAGE, 50, "window", 8)]
     layout = plan_layout(groups, 1000, 10_000, False, 4, 8)
     assert (layout.max_model_len, layout.pages) == (45 * PAGE, [45, 11])
     assert plan_layout(groups, 1000, 75 * PAGE, True, 4, 8).pages == [75, 5]

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from tailrace.models.errors import CheckpointError
 from tailrace.server.engine.processes.child import Assignment, Child
-from tailrace.server.messages import Abort, EngineError
+from tailrace.server.messages import Abort, EngineError, Progress
 
 SWITCH_SECONDS = 0.0005  # how long a background thread may keep the step loop from the interpreter
 
@@ -57,11 +57,19 @@ def lead(assignment: Assignment, parent: Parent) -> None:
         Thread(target=exit_with_rank, args=(rank, parent), daemon=True).start()
 
     # Imported late, so that the ranks import together and a dying parent is noticed meanwhile.
+    from tailrace.models.spec import PoolingSpec
     from tailrace.server.engine.core import Engine
+    from tailrace.server.engine.pooling import PoolingEngine
     from tailrace.server.engine.processes.ranks import Ranks
+    from tailrace.server.engine.startup.loading import load
 
     ranks = Ranks(assignment, [rank.connection for rank in others])
-    engine = Engine(assignment.config, parent.send, ranks=ranks)
+    loaded = load(assignment.config, parent.send, ranks)
+    parent.send(Progress("Compiling and warming up", 0.0))
+    engine = (
+        PoolingEngine(loaded) if isinstance(loaded.model.spec.head, PoolingSpec) else Engine(loaded, ranks)
+    )
+    parent.send(Progress("Compiling and warming up", 1.0))
     gc.freeze()
     gc.enable()
     parent.send(engine.ready)
@@ -73,22 +81,23 @@ def lead(assignment: Assignment, parent: Parent) -> None:
             if isinstance(message, Abort):
                 engine.abort(message.ids)
             else:
-                for request in message:
+                for request in message if isinstance(message, list) else [message]:
                     engine.add(request)
         parent.send(engine.step())
 
 
 def follow(assignment: Assignment, parent: Parent) -> None:
     from tailrace.server.engine.processes.ranks import Ranks
-    from tailrace.server.engine.startup.startup import Startup
+    from tailrace.server.engine.startup.loading import load
+    from tailrace.server.engine.startup.warm_up import start_executor
 
     ranks = Ranks(assignment, [parent.connection])
-    model = Startup(assignment.config, ranks).model
+    loaded = load(assignment.config, ranks=ranks)
+    executor, _ = start_executor(loaded, ranks, staged=loaded.model.kernels.device.type == "cuda")
     gc.freeze()
     gc.enable()
     while True:
-        ranks.follow(model.inputs)
-        model.forward()
+        ranks.follow(executor)
 
 
 def main() -> None:

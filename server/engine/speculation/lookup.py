@@ -1,5 +1,7 @@
 """Drafts that cost nothing: what followed the latest tokens in the prediction or in the context."""
 
+from functools import lru_cache
+
 from tailrace.server.messages import Request
 
 NGRAM = 3
@@ -9,7 +11,8 @@ FIRST_ODDS = (0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9)
 LEARNING_RATE = 1 / 32
 
 
-def ngrams(tokens: list[int], offset: int) -> dict[tuple[int, ...], int]:
+@lru_cache(maxsize=4)  # so that the choices of a request share the result
+def ngrams(tokens: tuple[int, ...], offset: int) -> dict[tuple[int, ...], int]:
     """The place after each n-gram's last occurrence."""
     runs = zip(*(tokens[shift:] for shift in range(NGRAM)), strict=False)
     return dict(zip(runs, range(offset + NGRAM, offset + len(tokens)), strict=False))
@@ -20,10 +23,12 @@ class Lookup:
 
     def __init__(self, request: Request, odds: list[float]):
         self.odds = odds  # shared by all requests
-        self.offset = len(request.prediction) + 1
-        self.text = [*request.prediction, BREAK, *request.prompt]
-        self.predicted = ngrams(list(request.prediction), 0)
-        self.seen = ngrams(list(request.prompt), self.offset)
+        likely = request.prediction or request.encoder_prompt  # a summary quotes its source
+        self.offset = len(likely) + 1
+        self.text = [*likely, BREAK, *request.prompt]
+        self.predicted = ngrams(likely, 0)
+        self.prompted = ngrams(request.prompt, self.offset)
+        self.seen: dict[tuple[int, ...], int] = {}
         self.cursor, self.streak = (0, len(odds) // 2) if request.prediction else (self._find(), 0)
 
     def propose(self, tokens: list[int], depth: int, least_chance: float) -> tuple[list[int], float]:
@@ -56,4 +61,4 @@ class Lookup:
 
     def _find(self) -> int | None:
         ngram = tuple(self.text[-NGRAM:])
-        return self.predicted.get(ngram) or self.seen.get(ngram)
+        return self.predicted.get(ngram) or self.seen.get(ngram) or self.prompted.get(ngram)

@@ -26,10 +26,10 @@ from tailrace.kernels.interface import (
 )
 from tailrace.kernels.interface.quantize import MXFP4_GROUP
 from tailrace.kernels.reference import ReferenceKernels
-from tailrace.models.decoder import Decoder
+from tailrace.models.model import Model
 from tailrace.server.engine.inputs import Inputs, Span
 from tailrace.server.messages import EngineError
-from tailrace.server.scheduler.layout import Group, Layout
+from tailrace.server.scheduler.layout import CacheGroup, Layout
 
 Trial = Callable[[Kernels], Tensor]
 Storage = Quantization | Literal["mxfp4"] | None
@@ -48,7 +48,7 @@ def ragged_batch(
     """Each span is a sequence's positions in the step."""
     rows, count, pages = sum(map(len, spans)) + padding, len(spans) + padding, max(map(len, tables))
     inputs = Inputs(
-        Layout([Group(PAGE_SIZE, page_bytes=0)], [0], pages * PAGE_SIZE, count, rows), device, True
+        Layout([CacheGroup(PAGE_SIZE, page_bytes=0)], [0], pages * PAGE_SIZE, count, rows), device, True
     )
     pairs = zip(spans, tables, strict=True)
     inputs.fill([Span([0] * len(span), span.start, 0, np.array([table])) for span, table in pairs])
@@ -164,28 +164,30 @@ def try_sampling(vocabulary: int, kernels: Kernels) -> Tensor:
     return torch.cat([scores.chosen[:, None], scores.top_logprobs], dim=1)
 
 
-def trials(decoder: Decoder, quantization: Quantization | None, context: int) -> dict[str, Trial]:
+def trials(model: Model, quantization: Quantization | None, context: int) -> dict[str, Trial]:
     """One trial for each shape in the model, by a name that tells the shapes apart."""
     found: dict[str, Trial] = {}
-    for layer in decoder.layers:
+    for layer in model.parameters.mixers.values():
         if isinstance(layer, Attention):
             window = f", window {layer.window}" if layer.window else ""
             name = f"attention ({layer.heads}/{layer.kv_heads} heads of {layer.head_size}{window})"
         else:
             name = f"delta rule ({layer.value_heads} heads of {layer.key_size} by {layer.value_size})"
         found[name] = partial(try_mixer, layer, context)
-    for projection, linear in decoder.linears.items():
+    for projection, linear in model.parameters.linears.items():
         if len(projection.matrices) == 1:
             storage = None if projection.narrowest == "float" else quantization
             name = f"matmul ({linear.inputs} by {linear.outputs}, {linear.activation.kind})"
             found[name] = partial(try_linear, linear, storage, context)
-    for part, experts in decoder.experts.items():
+    for part, experts in model.parameters.experts.items():
         name = f"experts ({experts.top_k} of {experts.count})"
         found[name] = partial(
             try_experts, experts, "mxfp4" if part.up.matrices[0].exponents else quantization, context
         )
-    found |= {f"norm (of {len(norm.weight)})": partial(try_rows, norm) for norm in decoder.norms.values()}
-    return found | {"sampling": partial(try_sampling, decoder.spec.vocab_size)}
+    found |= {
+        f"norm (of {len(norm.weight)})": partial(try_rows, norm) for norm in model.parameters.norms.values()
+    }
+    return found | {"sampling": partial(try_sampling, model.spec.vocab_size)}
 
 
 def deviation(kernels: Kernels, trial: Trial) -> float:
@@ -203,10 +205,10 @@ def tolerance(kernels: Kernels) -> float:
     return max(TOLERANCE[kernels.dtype], TOLERANCE[kernels.cache_dtype])
 
 
-def check_kernels(kernels: Kernels, decoder: Decoder, quantization: Quantization | None = None) -> None:
+def check_kernels(kernels: Kernels, model: Model, quantization: Quantization | None = None) -> None:
     advice = "--backend reference serves without it, slowly"
     with torch.random.fork_rng([kernels.device] if kernels.device.type == "cuda" else []):
-        for name, trial in trials(decoder, quantization, CONTEXT[kernels.device.type]).items():
+        for name, trial in trials(model, quantization, CONTEXT[kernels.device.type]).items():
             try:
                 error = deviation(kernels, trial)
             except Exception as failure:
