@@ -128,10 +128,43 @@ FAMILIES = {
     | {"model_type": "opt", "ffn_dim": 88, "do_layer_norm_before": False, "word_embed_proj_dim": 40},
     "xglm": SHAPE | {"ffn_dim": 88},
 }
+BERT = SHAPE | {"intermediate_size": 88}
+ENCODERS = {
+    "bert": BERT,
+    "distilbert": SHAPE | {"hidden_dim": 88},
+    "roberta": BERT | {"pad_token_id": 1, "type_vocab_size": 1},
+    "xlm-roberta": BERT | {"pad_token_id": 1, "type_vocab_size": 1},
+    "mpnet": BERT | {"pad_token_id": 1},
+    "modernbert": BERT | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
+}
+T5 = {"d_model": 72, "d_kv": 12, "d_ff": 88, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+ENCODER_DECODERS = {
+    "t5": T5 | {"relative_attention_num_buckets": 16, "relative_attention_max_distance": 30},
+    "flan_t5": T5
+    | {
+        "model_type": "t5",
+        "num_decoder_layers": 3,
+        "feed_forward_proj": "gated-gelu",
+        "tie_word_embeddings": False,
+    },
+    "bart": {
+        "d_model": 72,
+        "encoder_layers": 2,
+        "decoder_layers": 3,
+        "encoder_attention_heads": 4,
+        "decoder_attention_heads": 2,
+        "encoder_ffn_dim": 88,
+        "decoder_ffn_dim": 56,
+        "max_position_embeddings": 512,
+        "scale_embedding": True,
+    },
+}
 
 
 def tiny_config(family, **overrides):
-    values = copy.deepcopy({"model_type": family} | COMMON | FAMILIES[family] | overrides)
+    values = copy.deepcopy(
+        {"model_type": family} | COMMON | (FAMILIES | ENCODERS | ENCODER_DECODERS)[family] | overrides
+    )
     return transformers.AutoConfig.for_model(**values)
 
 

@@ -1,6 +1,6 @@
 """The supported families, by the `model_type` of their config."""
 
-from tailrace.models.families import classic, dense, experts, gemma, hybrid
+from tailrace.models.families import classic, dense, encoder_decoders, encoders, experts, gemma, hybrid
 from tailrace.models.families.base import Family
 
 FAMILIES: dict[str, type[Family]] = {
@@ -29,6 +29,14 @@ FAMILIES: dict[str, type[Family]] = {
     "openai-gpt": classic.Gpt,
     "opt": classic.Opt,
     "xglm": classic.Xglm,
+    "bert": encoders.Bert,
+    "distilbert": encoders.DistilBert,
+    "roberta": encoders.Roberta,
+    "xlm-roberta": encoders.Roberta,
+    "mpnet": encoders.MpNet,
+    "modernbert": encoders.ModernBert,
+    "t5": encoder_decoders.T5,
+    "bart": encoder_decoders.Bart,
 }
 
 # Checkpoints whose language model is served alone, and its type if the config does not say.
