@@ -33,6 +33,7 @@ from tailrace.kernels.interface import Activation, Band, Linear, Matrix, Packed,
 from tailrace.kernels.interface.packed import ROTATION
 from tailrace.kernels.interface.parts import Part, parts_of, stack_transforms
 
+CPU = torch.device("cpu")
 SLICE_VALUES = 1 << 19  # so that temporaries stay in the processor's cache
 
 
@@ -214,7 +215,7 @@ def pack(
     without_gil(scatter), without_gil(split_planes)  # compiled once, rather than by every thread
     transforms = []
     with torch_threads() as (pool, threads):
-        for index, parts in enumerate(parts_of(matrices, quantization, torch.device("cpu"))):
+        for index, parts in enumerate(parts_of(matrices, quantization, CPU)):
             if index == 0:
                 gated = activation.gated and len(parts) == 1
                 stored = [allocate(part, gated, count, dtype, arena) for part in parts]
@@ -228,7 +229,7 @@ def pack(
                     list(pool.map(partial(fill_share, panels, index, first, band, threads), range(threads)))
                     first += band.shape[0]
     stored = [
-        panels._replace(transform=stack_transforms(own, parts[0].inputs))
+        panels._replace(transform=stack_transforms(own, parts[0].inputs, CPU))
         for panels, *own in zip(stored, *transforms, strict=True)
     ]
     outputs = sum(part.outputs for part in parts) // (2 if activation.gated else 1)

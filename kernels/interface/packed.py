@@ -12,31 +12,31 @@ ROTATION = 64  # inputs that the Hadamard matrix mixes
 
 
 @cache
-def hadamard(device: torch.device) -> Tensor:
+def hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < ROTATION:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (matrix / ROTATION**0.5).to(device)
+    return (matrix / ROTATION**0.5).to(device, dtype)  # its entries are exact in every type
 
 
 def rotate(x: Tensor) -> Tensor:
     """Pads the columns to a multiple of ROTATION."""
     if padding := -x.shape[1] % ROTATION:
         x = functional.pad(x, (0, padding))
-    return (x.reshape(-1, ROTATION) @ hadamard(x.device).to(x.dtype)).view(x.shape)
+    return (x.reshape(-1, ROTATION) @ hadamard(x.device, x.dtype)).view(x.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """What is done to activations before they meet the codes, in this order."""
+    """What is done to activations before they meet the codes, in this order. Tensors may differ by row."""
 
     order: Tensor | None = None  # int32 [inputs]: the input that each column of codes takes
     scales: Tensor | None = None  # float32 [inputs]: multiplies each column
     rotated: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x if self.order is None else x[:, self.order.to(x.device)]
-        x = x if self.scales is None else x * self.scales.to(x.device)
+        x = x if self.order is None else x.gather(1, self.order.to(x.device).expand_as(x))
+        x = x if self.scales is None else (x * self.scales.to(x.device)).to(x.dtype)
         return rotate(x) if self.rotated else x
 
     def __eq__(self, other: object) -> bool:

@@ -45,13 +45,13 @@ def parts_of(
         yield parts
 
 
-def stack_transforms(transforms: Sequence[Transform], inputs: int) -> Transform:
+def stack_transforms(transforms: Sequence[Transform], inputs: int, device: torch.device) -> Transform:
     """One transform whose tensors have a row for each of these."""
 
     def stack(rows: list[Tensor | None], neutral: Tensor) -> Tensor | None:
         if all(row is None for row in rows):
             return None
-        return torch.stack([neutral if row is None else row.to(neutral) for row in rows])
+        return torch.stack([neutral if row is None else row.to(neutral) for row in rows]).to(device)
 
     return Transform(
         stack([transform.order for transform in transforms], torch.arange(inputs, dtype=torch.int32)),

@@ -61,18 +61,3 @@ def bands_of(matrix: Matrix, quantization: Quantization | None, device: torch.de
 
     weight = from_mxfp4(matrix.weight) if isinstance(matrix.weight, Mxfp4) else matrix.weight
     return [held(band) for band in (weight if isinstance(weight, Sequence) else [weight])]
-
-
-def widened(matrix: Matrix) -> tuple[Tensor | Mxfp4, Tensor | None]:
-    """The weight and bias, for a back end that does not hold packed bands."""
-    if isinstance(matrix.weight, Tensor | Mxfp4):
-        return matrix.weight, matrix.bias
-    bands = [band[:] for band in bands_of(matrix, None, torch.device("cpu"))]
-    eye = torch.eye(bands[0].shape[1])
-    plain = [
-        band if isinstance(band, Tensor)
-        else band.dequantize() if band.transform == Transform()
-        else band.dequantize() @ band.transform(eye).T
-        for band in bands
-    ]  # fmt: skip
-    return torch.cat(plain), matrix.bias

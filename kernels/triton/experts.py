@@ -14,11 +14,12 @@ from tailrace.kernels.triton.weights import DeviceLinear
 
 @triton.jit(do_not_specialize=["rows"])
 def route_kernel(
-    ranks: tl.tensor, factors: tl.tensor, logits: tl.tensor, stride: int, rows: int, scales: tl.tensor,
+    ranks: tl.tensor, chosen: tl.tensor, factors: tl.tensor,
+    logits: tl.tensor, stride: int, rows: int, scales: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
     ROWS: tl.constexpr, LANES: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes each expert's rank in each row, or -1, and the routing weight of each pair."""
+    """Writes each expert's rank in each row, or -1, and each pair's expert and routing weight."""
     if DEPENDENT:
         await_inputs()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -38,6 +39,7 @@ def route_kernel(
     if scales is not None:
         weights *= tl.load(scales + expert, expert < EXPERTS, 0.0)
     tl.store(ranks + expert * rows + row, rank, live)
+    tl.store(chosen + rank * rows + row, expert, live & (rank >= 0))
     tl.store(factors + rank * rows + row, weights, live & (rank >= 0))
 
 
@@ -63,12 +65,14 @@ def mix_experts(gpu: Gpu, x: Tensor, router_logits: Tensor, experts: Experts) ->
     up, down, rows = experts.up, experts.down, len(x)
     assert isinstance(up, DeviceLinear) and isinstance(down, DeviceLinear) and down.activation == IDENTITY
     ranks = x.new_empty(experts.count, rows, dtype=torch.int32)
-    routes = Routes(ranks.new_empty(experts.count), torch.empty_like(ranks), experts.top_k * rows)
-    factors = x.new_empty(routes.pairs, dtype=torch.float32)
+    routes = Routes(
+        ranks.new_empty(experts.count), torch.empty_like(ranks), ranks.new_empty(experts.top_k * rows)
+    )
+    factors = torch.empty_like(routes.experts, dtype=torch.float32)
     height, runs = gpu.runs_per_program(experts.count), gpu.runs_per_program(512)
     gpu.launch(
         route_kernel, (triton.cdiv(rows, height),),
-        ranks, factors, router_logits, router_logits.stride(0), rows, experts.scales,
+        ranks, routes.experts, factors, router_logits, router_logits.stride(0), rows, experts.scales,
         EXPERTS=experts.count, TOP_K=experts.top_k, RENORMALIZE=experts.renormalize,
         ROWS=height, LANES=triton.next_power_of_2(experts.count),
     )  # fmt: skip
