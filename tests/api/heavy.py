@@ -23,7 +23,7 @@ def with_arguments(arguments):
     return {"messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}, result], "max_tokens": 1}
 
 
-def heavy_requests(length=4000, token=40):
+def heavy_requests(length=4001, token=40):
     """The path and body of each, by name. `length` tokens, and a few more, must fit the context."""
     schema = {"prompt": ["a"] * 16, "n": 128, "max_tokens": 2, "structured_outputs": {"json": large_schema()}}
     grammar = {"prompt": "a", "n": 12, "max_tokens": 8, "structured_outputs": {"grammar": AMBIGUOUS}}
