@@ -7,10 +7,12 @@ of 4,096 tokens. Give `--kv-cache-memory-bytes`, since cache pages count as grow
 import asyncio
 import itertools
 import json
+import multiprocessing
 import resource
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -42,6 +44,16 @@ async def post(session: aiohttp.ClientSession, path: str, body: dict) -> str:
         return f"{reply.status}, {size / 1e6:.1f} MB"
 
 
+def flood(url: str) -> None:
+    uvloop.run(heavy.hold_half_sent(url, limits.CONNECTIONS + 500, seconds=1))
+
+
+async def flood_from_elsewhere(url: str) -> None:
+    """In this process, so many sockets would hold up the client that measures."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        await asyncio.wrap_future(pool.submit(flood, url))
+
+
 async def stream_steadily(session: aiohttp.ClientSession, arrivals: list[float]) -> None:
     """One stream after another, so a wait for admission counts as a gap too."""
     while True:
@@ -59,7 +71,7 @@ async def measure(url: str, server: psutil.Process, longest_token: int) -> None:
             "nothing": partial(asyncio.sleep, 2),
             **{name: partial(post, session, *request) for name, request in requests.items()},
             "50 MB header": partial(heavy.send_large_header, url),
-            "half-sent heads": partial(heavy.hold_half_sent, url, limits.CONNECTIONS + 500, 1),
+            "half-sent heads": partial(flood_from_elsewhere, url),
             "pipeline and leave": partial(heavy.pipeline_and_leave, url, "heavy", 4000, 1),
         }
         arrivals: list[float] = []

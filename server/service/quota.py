@@ -7,21 +7,20 @@ from contextlib import contextmanager
 from tailrace.server.messages import PoolRequest
 from tailrace.server.text import limits
 from tailrace.server.text.frontend import Job
-from tailrace.server.text.request import Generation, RequestError
+from tailrace.server.text.request import RequestError
 
 TOKEN_BYTES = 40  # a Python int in a tuple
-ECHO_BYTES = 100  # a long token's text in a reply
-LOGPROB_BYTES = 400
+LOGPROB_BYTES = 130
 POOLED_BYTES = 8  # a token and its type, or an output in each of the two processes
 
 
-def job_bytes(job: Job, generation: Generation) -> int:
+def job_bytes(job: Job) -> int:
     """Roughly what a job takes before it has generated anything. Any one job fits a key's memory."""
-    request, tokens = job.outputs[0].request, sum(map(len, job.prompts))
-    per_choice = generation.echo * ECHO_BYTES
+    request = job.outputs[0].request
+    size = sum(map(len, job.prompts)) * TOKEN_BYTES
     if request.score_prompt:
-        per_choice += ((request.logprobs or 0) + 1) * LOGPROB_BYTES
-    size = tokens * (TOKEN_BYTES + generation.options.n * per_choice)
+        positions = sum(len(output.request.prompt) for output in job.outputs)
+        size += positions * ((request.logprobs or 0) + 1) * LOGPROB_BYTES
     size += len(request.prediction) * TOKEN_BYTES + len(request.grammar or "")
     return min(size, limits.OPEN_BYTES // 2)
 

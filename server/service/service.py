@@ -47,13 +47,9 @@ class Service(Dispatcher):
         super().close(reason)
 
     async def prepare(self, make_generation: Callable[[], Generation], tenant: int = 0) -> Job:
-        def work(frontend: Frontend) -> tuple[Job, int]:
-            job = frontend.prepare(generation := make_generation(), tenant)
-            return job, job_bytes(job, generation)
-
-        job, size = await self.offload(work, tenant)
+        job = await self.offload(lambda frontend: frontend.prepare(make_generation(), tenant), tenant)
         self.queue.check(tenant, len(job.outputs))
-        current_account.get(Account()).hold_bytes(size)
+        current_account.get(Account()).hold_bytes(job_bytes(job))
         return job
 
     async def offload(self, work: Callable[[Frontend], Result], tenant: int) -> Result:

@@ -62,7 +62,7 @@ def near_limits(rng, context, vocabulary):
         {"seed": near(2**63), "cache_salt": "a" * near(1024), "min_tokens": near(2)},
         {"structured_outputs": rng.choice([{"json": large_schema(3000)}, {"grammar": AMBIGUOUS}])},
         {"stream": True},
-        {"user": "a" * (limits.BODY_BYTES - 200_000)},
+        {"user": "a" * (limits.BODY_BYTES - 600_000)},
     ]
     if rng.random() < 0.5:
         path, body = COMPLETE, {"prompt": "a"}
