@@ -25,11 +25,11 @@ def load_frontend(
         as_folder(config.model, tokenizer=not config.tokenizer) as model,
         as_folder(config.tokenizer or model) as vocabulary,
     ):
-        tokenizer = Tokenizer(vocabulary, model)
+        tokenizer = Tokenizer(vocabulary, model, settings.sampling)
         tokenizer.defaults = sampling_defaults(tokenizer.defaults, settings.sampling_overrides or {})
         template = None
         if settings.chat_template or tokenizer.pretrained.chat_template:
-            template = ChatTemplate(tokenizer, settings.chat_template)
+            template = ChatTemplate(tokenizer, settings.chat_template, settings.template_variables)
         ready = wait_ready()
         pooler = None if ready.task == "generate" else Pooler(tokenizer, model, ready)
     return Frontend(tokenizer, template, ready), pooler
