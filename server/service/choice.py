@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from tailrace.models.folder import read_json
+from tailrace.models.folder import read_json  # noqa: TID251
 from tailrace.server.messages import EngineConfig, EngineError
 
 
@@ -44,7 +44,7 @@ class ModelChoice:
 
     def download(self) -> EngineConfig:
         """The same configuration with local paths."""
-        from tailrace.models.hub import download
+        from tailrace.models.hub import download  # noqa: TID251
 
         config, place = self.config, self.download_dir
         model = download(self.model, self.revision, config.load_format != "dummy", place, config.hf_overrides)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Self
 
-from tailrace.server.engine.processes.handle import EngineHandle
+from tailrace.server.engine.processes.handle import EngineHandle  # noqa: TID251
 from tailrace.server.messages import Abort, Delta, EngineConfig, EngineError, Pooled, PoolRequest
 from tailrace.server.service.choice import ModelChoice, TextSettings
 from tailrace.server.service.loading import load_frontend

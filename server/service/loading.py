@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pydantic import ValidationError
 
-from tailrace.models.formats.gguf.settings import as_folder
+from tailrace.models.formats.gguf.settings import as_folder  # noqa: TID251
 from tailrace.server.messages import EngineConfig, EngineError, Ready
 from tailrace.server.service.choice import TextSettings
 from tailrace.server.text.frontend import Frontend
