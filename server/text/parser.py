@@ -99,11 +99,7 @@ class Parser:
         scanner, spec, (start, end) = self._scanner, self._spec, self._thought
         answer_end: tuple[str, ...] = ()
         if spec.stage != "continuation":
-            may_think = not spec.verbatim or (spec.stage == "start" and spec.markup.thinks)
-            if spec.stage == "reasoning" or (may_think and (yield from scanner.accept(start))):
-                yield from self._think()
-            elif not spec.verbatim and (yield from scanner.accept(end)):
-                self._markup()
+            yield from self._thoughts()
             if spec.markup.answer and self._after_markup and not spec.verbatim:
                 answer_end = spec.markup.answer[1:] * (yield from scanner.accept(spec.markup.answer.start))
         if spec.tools and not self._openers:
@@ -124,6 +120,21 @@ class Parser:
                 yield from self._think()
             else:
                 scanner.take(len(found))
+
+    def _thoughts(self) -> Reading[None]:
+        """A grammar allows one. Left free, SmolLM3 writes several, and Gemma an end without a start."""
+        scanner, spec, (start, end) = self._scanner, self._spec, self._thought
+        if spec.stage == "reasoning" or (
+            spec.stage == "start" and spec.markup.thinks and (yield from scanner.accept(start))
+        ):
+            yield from self._think()
+        while not spec.verbatim:
+            if (yield from scanner.accept(start)):
+                yield from self._think()
+            elif (yield from scanner.accept(end)):
+                self._markup()
+            else:
+                return
 
     def _think(self) -> Reading[None]:
         """A call within a thought is a draft if the thought is closed, and meant if the reply ends first."""

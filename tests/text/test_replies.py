@@ -85,6 +85,7 @@ REPLIES = [
     ("qwen3", '<tool_call>{"name": "weather", "arguments": {"city": "Os', [("weather", {"city": "Os"})]),
     ("smollm2", f"One moment.\n{HERMES_CALL}", [TEXT, CALL]),
     ("smollm3", f"<think>Hm, a < b.</think>One moment.\n{HERMES_CALL}", [THOUGHT, TEXT, CALL]),
+    ("smollm3", "<think>\n\n</think>\n<think>\n\n</think>\nOne moment.", [TEXT]),
     ("phi4_mini_reasoning", "<think>\nHm, a < b.\n</think>\n\nOne moment.", [THOUGHT, TEXT]),
     ("explaining", "<think>Hm, a < b.</think><response>One moment.</response>", [THOUGHT, TEXT]),
     ("explaining", "<response>1</response>", [("text", "<response>1</response>")]),
