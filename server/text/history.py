@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 
-from pydantic_core import from_json
-
 from tailrace.server.text.markup import CallSyntax
 from tailrace.server.text.renderer import say
-from tailrace.server.text.request import Json
+from tailrace.server.text.request import Json, read_json
 
 FILLER = f"f{secrets.randbits(128)}f"  # the content of a message that must not be empty; cut from the prompt
 TOOL_INSTRUCTIONS = """You can use these tools:
@@ -28,7 +26,7 @@ def read_arguments(arguments: str | Json) -> Json:
     value: object = arguments
     if isinstance(arguments, str):
         with suppress(ValueError):
-            value = from_json(arguments or "{}", allow_inf_nan=False)
+            value = read_json((arguments or "{}").encode(errors="surrogatepass"))
     return value if isinstance(value, dict) else {"arguments": arguments}
 
 

@@ -1,14 +1,34 @@
 """A generation request as every protocol and the Python API state it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import from_json
 
 from tailrace.server.text import limits
 
 Json = dict[str, Any]
+HIGH, LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+# A lone surrogate, escaped or as bytes; or an emoji's first bytes alone.
+HALF_CHARACTER = re.compile(
+    rb"%b(?!%b)|(?<!%b)%b" % (HIGH, LOW, HIGH, LOW)
+    + rb"|\xed[\xa0-\xbf][\x80-\xbf]|\xf0\x9f[\x80-\xbf]?(?![\x80-\xbf])"
+)
+
+
+def read_json(text: bytes) -> Any:
+    """Half an emoji, left where a client cut a text short, becomes U+FFFD. Raises ValueError."""
+    try:
+        return from_json(text, allow_inf_nan=False)  # unlike `json`, this parser bounds nesting
+    except ValueError:
+        # With escaped backslashes respelled, every backslash that is left starts an escape.
+        mended, count = HALF_CHARACTER.subn("\ufffd".encode(), text.replace(b"\\\\", rb"\u005c"))
+        if not count:
+            raise
+        return from_json(mended, allow_inf_nan=False)
 
 
 class RequestError(ValueError):

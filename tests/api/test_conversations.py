@@ -5,10 +5,11 @@ import json
 
 import pytest
 
-from tailrace.server.api.http.parsing import parse, read_json
+from tailrace.server.api.http.parsing import parse
 from tailrace.server.api.routes import ROUTES
-from tailrace.server.text.request import Constraint
+from tailrace.server.text.request import Constraint, read_json
 from tests.api.scripted import BODIES, HELLO, MODEL, sse
+from tests.text.vocabularies import tiny_tokenizer
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 JSON = {"content-type": "application/json"}
@@ -219,6 +220,12 @@ def test_a_hosted_tool_is_skipped_unless_it_is_demanded(http, path, tools, more)
     assert http.post(path, json=body_of(path, HELLO, tools=tools[:1], tool_choice=demand)).status_code == 400
 
 
+def test_a_template_gets_chats_function_as_it_was_written():
+    function = {"parameters": {"type": "object"}, "name": "f", "description": None, "strict": False}
+    [tool] = conversation(CHAT, tools=[{"type": "function", "function": function}]).tools
+    assert list(tool.declaration()["function"]) == ["parameters", "name", "strict"]
+
+
 def test_allowed_tools_narrow_the_offer():
     tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
     allowed = {"mode": "required", "tools": tools[1:]}
@@ -276,6 +283,13 @@ def test_how_each_protocol_asks_for_thinking(path, fields, expected):
 )
 def test_half_an_emoji_is_replaced(written, read):
     assert read_json(b'{"%b": ["%b"]}' % (written, written)) == {read: [read]}
+
+
+def test_half_an_emoji_in_a_calls_arguments_keeps_the_call(http):
+    turns = tool_round(CHAT, "\ud83d")
+    turns[1]["tool_calls"][0]["function"]["arguments"] = json.dumps({"a": "\ud83d"})
+    assert http.post(CHAT, content=json.dumps(body_of(CHAT, turns)), headers=JSON).is_success
+    assert '"arguments": {"a": "\ufffd"}' in tiny_tokenizer().decode(http.engine.requests[0].prompt)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 
 from tests.api.scripted import BODIES, HELLO
 from tests.text.driving import CONTEXT
+from tests.text.vocabularies import tiny_tokenizer
 
 COMPLETE = "/v1/completions"
 SCHEMA = {"type": "array", "items": {"type": "boolean"}}
@@ -48,6 +49,29 @@ def test_llama_cpps_sampling_fields(http, path):
 def test_llama_cpps_choices_and_probabilities(http):
     reply = http.post("/v1/chat/completions", json={"messages": HELLO, "n_cmpl": 2, "n_probs": 2}).json()
     assert [len(choice["logprobs"]["content"][0]["top_logprobs"]) for choice in reply["choices"]] == [2, 2]
+
+
+def test_prompt_logprobs_have_vllms_shape_and_leave_the_answer_alone(http):
+    body = {"prompt": [41, 42], "prompt_logprobs": 2}
+    [choice] = http.post(COMPLETE, json=body).json()["choices"]
+    label = tiny_tokenizer().label
+    assert (choice["text"], choice["logprobs"]) == (" red fox", None)
+    assert choice["prompt_logprobs"] == [
+        None,
+        {
+            "42": {"logprob": -0.5, "rank": 1, "decoded_token": label(42)},
+            "40": {"logprob": -9999.0, "rank": 2, "decoded_token": label(40)},
+        },
+    ]
+    chat = http.post("/v1/chat/completions", json={"messages": HELLO, "prompt_logprobs": 0}).json()
+    assert [next(iter(entry)) for entry in chat["prompt_logprobs"][1:]] == [
+        str(token) for token in http.engine.requests[-1].prompt[1:]
+    ]
+
+
+def test_a_suffix_needs_a_model_that_fills_in_the_middle(http):
+    error = http.post(COMPLETE, json={"prompt": "a", "suffix": "b"}).json()["error"]
+    assert error["param"] == "suffix" and sent(http, suffix="")
 
 
 def test_the_version(http):

@@ -40,6 +40,8 @@ def text_in(part: Any) -> str | None:
             return text
         case {"type": "refusal", "refusal": str(text)} | {"type": "compaction", "content": str(text)}:
             return text
+        case {"type": "tool_addition" | "tool_removal"}:  # agents write these into the history themselves
+            return json.dumps(legible(part), ensure_ascii=False)
         case (
             {"type": "document", "source": {"type": "text", "data": body}}
             | {"type": "document", "source": {"type": "content", "content": body}}

@@ -26,7 +26,8 @@ def openai_error(error: RequestError) -> Json:
 def anthropic_error(error: RequestError) -> Json:
     message = str(error)
     if isinstance(error, ContextOverflow):  # agents match these words, and compact by the two counts
-        message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
+        count = max(error.prompt_tokens, error.limit + 1)  # a prompt that just fits leaves no room to answer
+        message = f"prompt is too long: {count} tokens > {error.limit} maximum"
     return {"type": "error", "error": {"type": error_type(error), "message": message}}
 
 

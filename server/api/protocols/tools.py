@@ -60,6 +60,7 @@ class ToolDefinition(Nested):
     strict: bool = False
     format: InputFormat = InputFormat()
     tools: "ToolDefinitions" = Field([])  # of a namespace
+    function: Json | None = Field(None, exclude=True)  # chat's form, which many templates print as it is
 
     @property
     def custom(self) -> bool:
@@ -71,7 +72,9 @@ class ToolDefinition(Nested):
 
     def tool(self, name: str) -> Tool:
         if not self.custom:
-            return Tool(name, self.description, self.parameters or {}, self.strict)
+            sent = {key: value for key, value in (self.function or {}).items() if value is not None}
+            sent = sent if sent.get("name") == name else {}
+            return Tool(name, self.description, self.parameters or {}, self.strict, sent=sent or None)
         if not (grammar := self.format.definition):
             return Tool(name, self.description, CUSTOM_PARAMETERS)
         form = Constraint(regex=grammar) if self.format.syntax == "regex" else Constraint(grammar=grammar)
