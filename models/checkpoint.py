@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -16,8 +17,8 @@ from tailrace.kernels.interface import Band
 from tailrace.models.config import Config, read_config
 from tailrace.models.errors import CheckpointError, brief
 from tailrace.models.folder import read_json
-from tailrace.models.formats.gguf.config import gguf_config
 from tailrace.models.formats.gguf.header import Header
+from tailrace.models.formats.gguf.settings import settings_folder
 from tailrace.models.formats.gguf.tensors import GgufTensors
 from tailrace.models.formats.quantized import QuantizedTensors
 from tailrace.models.formats.stored import StoredMatrix, Tensors
@@ -37,6 +38,8 @@ BAD_VALUE = (
     TypeError,
     ValueError,
 )
+# The folder of small files, the config, and the tensors unless they are to be random.
+Opened = Iterator[tuple[Path, Config, Tensors | None]]
 
 
 class Checkpoint:
@@ -46,11 +49,10 @@ class Checkpoint:
         path = Path(path)
         source = path if path.is_file() else path / "config.json"
         try:
-            config, files = (_open_gguf if path.is_file() else _open_folder)(path, dummy, overrides or {})
-            family = config.family(
-                config.text, files.entries if files else (), None if path.is_file() else path
-            )
-            self.spec = family.spec()
+            with (_open_gguf if path.is_file() else _open_folder)(path, dummy, overrides or {}) as opened:
+                folder, config, files = opened
+                family = config.family(config.text, files.entries if files else (), folder)
+                self.spec, unused = family.spec(), family.unused()
         except BAD_VALUE as error:
             cause = f"{brief(error)} is missing" if isinstance(error, KeyError) else brief(error)
             raise CheckpointError(f"{source} has an invalid value: {cause}.") from error
@@ -59,7 +61,7 @@ class Checkpoint:
         mxfp4_experts = config.quantization.get("quant_method") == "mxfp4"
         self.tensors = files or RandomTensors(find(self.spec, Weight), self.dtype, mxfp4_experts)
         if files:
-            _check_weights(self.spec, files, config, family.unused(), source.name)
+            _check_weights(self.spec, files, config, unused, source.name)
             self.dtype = _stored_dtype(self.spec, files)
         if isinstance(self.spec.head, Projection) and config.text.tie_word_embeddings and not self.spec.tied:
             self._tie_equal_head(self.spec.head)
@@ -92,21 +94,26 @@ class Checkpoint:
         self.tensors.close()
 
 
-def _open_folder(folder: Path, dummy: bool, overrides: Mapping[str, Any]) -> tuple[Config, Tensors | None]:
+@contextmanager
+def _open_folder(folder: Path, dummy: bool, overrides: Mapping[str, Any]) -> Opened:
     stated = read_json(folder / "config.json")
     if (older := folder / "quantize_config.json").is_file():  # AutoGPTQ wrote only this one
         stated.setdefault("quantization_config", {"quant_method": "gptq"} | read_json(older))
     config = read_config(stated, overrides)
-    if dummy:
-        return config, None
-    files = TensorFiles(folder)
-    return config, QuantizedTensors(files, config.quantization) if config.quantization else files
+    files = None if dummy else TensorFiles(folder)
+    yield (
+        folder,
+        config,
+        QuantizedTensors(files, config.quantization) if files and config.quantization else files,
+    )
 
 
-def _open_gguf(file: Path, dummy: bool, overrides: Mapping[str, Any]) -> tuple[Config, Tensors | None]:
+@contextmanager
+def _open_gguf(file: Path, dummy: bool, overrides: Mapping[str, Any]) -> Opened:
     header = Header(file)
-    config = read_config(gguf_config(header), overrides)
-    return config, None if dummy else GgufTensors(header, config)
+    with settings_folder(header, tokenizer=False) as folder:
+        config = read_config(read_json(folder / "config.json"), overrides)
+        yield folder, config, None if dummy else GgufTensors(header, config)
 
 
 def stored_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

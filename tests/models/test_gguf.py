@@ -1,6 +1,7 @@
 """GGUF files: their families, types of block, tokenizers and refusals."""
 
 import json
+import shutil
 import struct
 import subprocess
 import sys
@@ -11,8 +12,10 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from transformers import AutoTokenizer
+from sentence_transformers import SentenceTransformer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from tailrace import LLM
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.formats.gguf.blocks import PACKED, decode
 from tailrace.models.formats.gguf.header import Header
@@ -20,9 +23,10 @@ from tailrace.models.formats.gguf.settings import as_folder
 from tailrace.models.formats.gguf.vocabulary import Vocabulary
 from tailrace.models.hub import download
 from tests.checkpoints import tiny_checkpoint
-from tests.models.harness import assert_matches, load, logprobs, refused
+from tests.models.harness import TOKENS, assert_matches, load, logprobs, refused
 from tests.models.llama_cpp import convert, random_blocks, read, source, write
 from tests.models.matrices import assert_same_matrices, bands
+from tests.models.test_pooling import pool, save, start
 
 # Each family with a GGUF form, and the values that its files cannot state otherwise.
 CONVERTIBLE = {
@@ -103,6 +107,20 @@ def test_mixed_types(tmp_path, family, sizes, kinds):
     assert widened == {"llama": 2, "gpt_oss": 0, "qwen3_5": 0, "gpt2": 0}[family]
 
 
+def test_a_real_embedder(tmp_path):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Où est le Café?", "Unbelievably, 2,048 pages."]
+    folder = shutil.copytree(download(name), tmp_path / "model")
+    with LLM(convert(folder, vocabulary=True), backend="reference") as llm:
+        np.testing.assert_allclose(llm.embed(texts), SentenceTransformer(name).encode(texts), atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["xlm-roberta", "distilbert"])
+def test_classifiers(tmp_path, family):
+    model = save(AutoModelForSequenceClassification, family, tmp_path / "model", num_labels=1)
+    engine = start(convert(tmp_path / "model"), backend="reference")
+    np.testing.assert_allclose(pool(engine, [TOKENS]), model(torch.tensor([TOKENS])).logits, atol=1e-4)
+
+
 SEPARATOR = "\n__ggml_vocab_test__\n"
 VOCABULARIES = "bert-bge command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe llama-spm mpt"
 
@@ -119,7 +137,7 @@ def test_the_ids_are_those_of_llama_cpp(name):
         assert tokenizer.decode_batch(expected, skip_special_tokens=False) == texts
 
 
-TOKENS = ["<|start|>", "<|end|>", "<|return|>", "<|call|>", "<think>", "a", "b", "ab", "Ġ", "[PAD9]"]
+PIECES = ["<|start|>", "<|end|>", "<|return|>", "<|call|>", "<think>", "a", "b", "ab", "Ġ", "[PAD9]"]
 METADATA = {
     "general.architecture": "llama",
     "general.sampling.temp": 0.6,
@@ -130,7 +148,7 @@ METADATA = {
     "llama.attention.layer_norm_rms_epsilon": 1e-5,
     "tokenizer.ggml.model": "gpt2",
     "tokenizer.ggml.pre": "llama-bpe",
-    "tokenizer.ggml.tokens": TOKENS,
+    "tokenizer.ggml.tokens": PIECES,
     "tokenizer.ggml.token_type": [3, 3, 3, 3, 4, 1, 1, 1, 1, 5],
     "tokenizer.ggml.merges": ["a b"],
     "tokenizer.ggml.bos_token_id": 0,
@@ -144,7 +162,7 @@ METADATA = {
 def small(tmp_path):
     """Writes a whole model, with some keys and tensors changed or, with None, left out."""
     matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
-    rows = {f"blk.0.{name}": 256 for name in matrices} | {"token_embd": len(TOKENS)}
+    rows = {f"blk.0.{name}": 256 for name in matrices} | {"token_embd": len(PIECES)}
     whole = {f"{name}.weight": (random_blocks((n, 256), Type.Q4_0), Type.Q4_0) for name, n in rows.items()}
     for name in ("blk.0.attn_norm", "blk.0.ffn_norm", "output_norm"):
         whole[f"{name}.weight"] = np.ones(256, np.float32)

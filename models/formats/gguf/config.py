@@ -284,6 +284,20 @@ def _qwen35_moe(header: Header, config: Json) -> Json:
     return _qwen35(header, config) | _experts(header, config) | _shared_expert(header)
 
 
+def _bert(header: Header, config: Json) -> Json:
+    """RoBERTa's files are BERT's, since the converter drops the positions that it skips."""
+    own: Json = {"is_causal": None, "rope_parameters": None, "attention_bias": True, "mlp_bias": True}
+    if types := header.tensors.get("token_types.weight"):
+        own["type_vocab_size"] = types.size // config["hidden_size"]
+    else:
+        own |= {"model_type": "distilbert", "hidden_dim": config["intermediate_size"]}
+    if head := header.tensors.get("cls.output.weight") or header.tensors.get("cls.weight"):
+        count = head.size // config["hidden_size"]
+        labels = header.value(".classifier.output_labels", [f"LABEL_{index}" for index in range(count)])
+        own |= {"architectures": ["BertForSequenceClassification"], "id2label": dict(enumerate(labels))}
+    return own
+
+
 # GGUF's name: the model type, and what the config needs beyond the common keys.
 ARCHITECTURES: dict[str, tuple[str, Callable[[Header, Json], Json]]] = {
     "llama": ("llama", _llama),
@@ -304,4 +318,5 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Header, Json], Json]]] = {
     "qwen35": ("qwen3_5_text", _qwen35),
     "qwen35moe": ("qwen3_5_moe_text", _qwen35_moe),
     "gpt2": ("gpt2", _gpt2),
+    "bert": ("bert", _bert),
 }

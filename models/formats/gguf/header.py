@@ -29,6 +29,10 @@ class TensorInfo(NamedTuple):
     type: GGMLQuantizationType
 
     @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
     def row_bytes(self) -> int:
         values, size = GGML_QUANT_SIZES[self.type]
         return self.shape[-1] // values * size
@@ -39,7 +43,8 @@ class TensorInfo(NamedTuple):
 
     def map(self) -> np.ndarray:
         """Bytes, [..., row bytes]. Their pages leave the process's memory with the last view of them."""
-        return np.memmap(self.file, np.uint8, "c", self.offset, (*self.shape[:-1], self.row_bytes))
+        shape = (*self.shape[:-1], self.row_bytes)
+        return np.asarray(np.memmap(self.file, np.uint8, "c", self.offset, shape))
 
 
 class Header:

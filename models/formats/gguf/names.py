@@ -1,6 +1,7 @@
 """From GGUF's names for tensors to transformers'."""
 
-from tailrace.models.families.base import Names
+from tailrace.models.families.base import Family, Names
+from tailrace.models.families.encoders import Bert
 
 # Of modules, whose weight and bias keep those endings, or else of single tensors.
 COMMON = {
@@ -57,12 +58,14 @@ PARTICULAR = {
 }
 
 
-def original_name(name: str, layer: int | None, architecture: str, names: Names) -> str:
+def original_name(name: str, layer: int | None, architecture: str, family: type[Family]) -> str:
     """`name` is without its layer. One that is unknown is kept, to be refused as left over."""
-    table = _by_family(names) | COMMON | PARTICULAR.get(architecture, {})
+    table = _by_family(family.names) | COMMON | PARTICULAR.get(architecture, {})
+    if issubclass(family, Bert):
+        table |= _by_encoder(family)
     module, _, ending = name.rpartition(".")
     found = table.get(name) or f"{table.get(module, module)}.{ending}"
-    return found if layer is None else f"{names.layer}.{layer}.{found}"
+    return found if layer is None else f"{family.names.layer}.{layer}.{found}"
 
 
 def _by_family(names: Names) -> dict[str, str]:
@@ -76,4 +79,16 @@ def _by_family(names: Names) -> dict[str, str]:
         "attn_output": names.attention_output,
         "ffn_norm": names.mlp_norm,
         "ffn_down": names.down,
+    }
+
+
+def _by_encoder(family: type[Bert]) -> dict[str, str]:
+    return {
+        "position_embd": "embeddings.position_embeddings",
+        "token_types": "embeddings.token_type_embeddings",
+        "token_embd_norm": "embeddings.LayerNorm",
+        "attn_output_norm": family.names.mixer_norm,
+        "layer_output_norm": family.names.mlp_norm,
+        "cls": family.pooler,
+        "cls.output": family.labels,
     }

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from gguf import PoolingType
 
 from tailrace.models.errors import CheckpointError, brief
 from tailrace.models.formats.gguf.config import Json, gguf_config
@@ -18,17 +20,22 @@ SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+POOLING = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
 TEMPLATE = "tokenizer.chat_template"
 
 
 @contextmanager
 def as_folder(model: str | Path, tokenizer: bool = True) -> Iterator[Path]:
     """A model's folder. For a GGUF file, a temporary one with all but the weights. Imports no torch."""
-    if not Path(model).is_file():
-        yield Path(model)
-        return
+    path = Path(model)
+    with settings_folder(Header(path), tokenizer) if path.is_file() else nullcontext(path) as folder:
+        yield folder
+
+
+@contextmanager
+def settings_folder(header: Header, tokenizer: bool) -> Iterator[Path]:
     with TemporaryDirectory(prefix="tailrace-") as folder:
-        for name, content in _files(Header(Path(model)), tokenizer).items():
+        for name, content in _files(header, tokenizer).items():
             (Path(folder) / name).parent.mkdir(exist_ok=True)
             (Path(folder) / name).write_text(content, encoding="utf-8")
         yield Path(folder)
@@ -43,12 +50,20 @@ def _files(header: Header, tokenizer: bool) -> dict[str, str]:
         raise
     except Exception as error:  # tokenizers raises plain Exceptions
         raise CheckpointError(f"The tokenizer in {header.path} is invalid: {brief(error)}.") from error
-    settings = {
+    settings = _pooling(header) | {
         "config.json": config,
         "generation_config.json": _sampling(header) | {"eos_token_id": vocabulary.eos_ids()},
         "tokenizer_config.json": _tokenizer_config(header, vocabulary),
     }
     return built | {name: json.dumps(content) for name, content in settings.items()}
+
+
+def _pooling(header: Header) -> Json:
+    """As sentence-transformers saves it. llama.cpp's server normalizes every embedding."""
+    if not (mode := POOLING.get(header.value(".pooling_type", PoolingType.NONE))):
+        return {}
+    modules = [{"type": kind, "path": kind} for kind in ("Pooling", "Normalize")]
+    return {"modules.json": modules, "Pooling/config.json": {"pooling_mode": mode}}
 
 
 def _sampling(header: Header) -> Json:
@@ -66,4 +81,6 @@ def _tokenizer_config(header: Header, vocabulary: Vocabulary) -> Json:
     if "default" in templates:
         named = [{"name": name, "template": source} for name, source in templates.items()]
         config["chat_template"] = named if len(named) > 1 else templates["default"]
+    if header.value("tokenizer.ggml.model", None) == "bert":
+        config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     return config | {"tokenizer_class": "TokenizersBackend"}

@@ -24,6 +24,8 @@ from tailrace.models.weights import Weight
 FLOAT16_ARCHITECTURES = ("gptneox", "phi2")
 # These are in the config.
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+# Matrices that may have one row, and are then stored as vectors.
+ONE_ROW = ("ffn_gate_inp_shexp.weight", "token_types.weight", "cls.output.weight")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class View:
 
     @classmethod
     def whole(cls, tensor: TensorInfo) -> "View":
+        if tensor.name.endswith(ONE_ROW) and len(tensor.shape) == 1:
+            tensor = tensor._replace(shape=(1, *tensor.shape))
         stacks = int("_exps." in tensor.name and len(tensor.shape) > 1)
         experts, (rows, *row_shape) = tensor.shape[:stacks], tensor.shape[stacks:]
         return cls((tensor,), np.arange(rows), experts, row_shape=tuple(row_shape))
@@ -105,9 +109,6 @@ class Layer:
     def woven_experts(self) -> None:
         self.edit("ffn_gate_up_exps", lambda view: view.take(swapped(len(view.rows), 2, len(view.rows) // 2)))
 
-    def shared_expert_gate(self) -> None:
-        self.edit("ffn_gate_inp_shexp", lambda view: replace(view, change=torch.atleast_2d))
-
     def delta_net(self) -> None:
         """The file's value heads take turns among the key heads, where ours lie together by key head."""
         config = self.config
@@ -132,7 +133,7 @@ UNDO: dict[str, tuple[Callable[[Layer], None], ...]] = {
     "gptneox": (Layer.qkv_by_head,),
     "gpt-oss": (Layer.woven_experts,),
     "qwen35": (Layer.delta_net,),
-    "qwen35moe": (Layer.delta_net, Layer.shared_expert_gate),
+    "qwen35moe": (Layer.delta_net,),
 }
 
 
@@ -209,7 +210,7 @@ def _arrange(header: Header, config: Config) -> dict[str, View]:
         for name, view in found.items():
             if family.norm_offset and "norm" in name and name != "ssm_norm.weight":
                 view = replace(view, change=lambda weight: weight - family.norm_offset)
-            views[original_name(name, index, header.architecture, family.names)] = view
+            views[original_name(name, index, header.architecture, family)] = view
     return views
 
 
