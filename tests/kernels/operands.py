@@ -1,11 +1,13 @@
 """Random operands for the tests of the kernels."""
 
-import math
+from dataclasses import replace
 
 import torch
 
-from tailrace.kernels.interface import Activation, Attention, Batch, Matrix, Norm, Packed, Scales, Transform
-from tailrace.kernels.interface.quantize import DOUBLED_E2M1
+from tailrace.kernels.interface import Activation, Attention, Batch, Matrix, Norm, Transform
+from tailrace.kernels.interface.packed import Field, Scheme
+from tailrace.kernels.interface.samples import random_packed
+from tailrace.models.formats.mxfp4 import DOUBLED_VALUES
 
 CPU = torch.device("cpu")
 ACTIVATIONS = [
@@ -29,59 +31,40 @@ def matrix(outputs, inputs):
     return Matrix(torch.randn(inputs, outputs).T / inputs**0.5, torch.randn(outputs))
 
 
-def random_packed(
-    outputs,
-    inputs,
-    bits,
-    group,
-    floats=torch.float16,
-    multipliers=0,
-    offsets=False,
-    codes=torch.uint8,
-    **options,
-):
-    """Scales have `multipliers` bits under a float for 256 inputs. A group of 0 is the whole row."""
-    group = group or inputs
-    groups = math.ceil(inputs / group)
+def scheme(bits, *fields, zero=0, table=None, dtype=torch.uint8):
+    return Scheme(dtype, bits, zero, table, fields)
 
-    def scales(size):
-        numbers = (torch.rand(outputs, inputs // 256 if multipliers else groups) + 0.5) * size / inputs**0.5
-        if not multipliers:
-            return Scales(numbers.to(floats))
-        integers = torch.randint(2**multipliers, (outputs, groups)).to(torch.int8)
-        return Scales((numbers / 2**multipliers).to(floats), integers, multipliers)
 
-    raw = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
-    raw[(raw & 127 == 127) & codes.is_floating_point] = 0  # NaN
-    if options.get("zero") == "each":
-        options["zero"] = torch.randint(2**bits, (outputs, groups), dtype=torch.uint8)
-    if options.pop("ordered", False):
-        options["transform"] = Transform(torch.randperm(inputs).int())
-    return Packed(
-        raw.view(codes), bits, group, scales(2 / 2**bits), scales(1) if offsets else None, **options
-    )
+def floats(span, name="scale", dtype=torch.float16):
+    return Field(name, dtype, span, 8 * dtype.itemsize)
+
+
+def blocks(group, name="scale", bits=8):
+    return floats(256, name), Field(name, torch.int8, group, bits)
 
 
 # Each type as its checkpoints have it.
 PACKED_TYPES = {
-    "Q4_0": {"bits": 4, "group": 32, "zero": 8},
-    "Q5_1": {"bits": 5, "group": 32, "offsets": True},
-    "Q8_0": {"bits": 8, "group": 32, "codes": torch.int8},
-    "Q2_K": {"bits": 2, "group": 16, "multipliers": 4, "offsets": True},
-    "Q3_K": {"bits": 3, "group": 16, "multipliers": 8, "zero": 4},
-    "Q4_K": {"bits": 4, "group": 32, "multipliers": 6, "offsets": True},
-    "Q6_K": {"bits": 6, "group": 16, "multipliers": 8, "zero": 32},
-    "MXFP4": {"bits": 4, "group": 32, "floats": torch.bfloat16, "table": DOUBLED_E2M1},
-    "GPTQ": {"bits": 4, "group": 128, "zero": "each", "ordered": True},
-    "GPTQ by channel": {"bits": 8, "group": 0, "zero": "each"},
-    "W8A8": {"bits": 8, "group": 0, "floats": torch.float32, "codes": torch.int8},
-    "FP8": {"bits": 8, "group": 128, "floats": torch.float32, "codes": torch.float8_e4m3fn},
-    "FP8 by channel": {"bits": 8, "group": 0, "floats": torch.float32, "codes": torch.float8_e4m3fn},
+    "Q4_0": scheme(4, floats(32), zero=8),
+    "Q5_1": scheme(5, floats(32), floats(32, "offset")),
+    "Q8_0": scheme(8, floats(32), dtype=torch.int8),
+    "Q2_K": scheme(2, *blocks(16, bits=4), *blocks(16, "offset", bits=4)),
+    "Q3_K": scheme(3, *blocks(16), zero=4),
+    "Q4_K": scheme(4, *blocks(32), *blocks(32, "offset")),
+    "Q6_K": scheme(6, *blocks(16), zero=32),
+    "MXFP4": scheme(4, floats(32, dtype=torch.bfloat16), table=DOUBLED_VALUES),
+    "GPTQ": scheme(4, Field("zero", torch.uint8, 128, 8), floats(128)),
+    "GPTQ by channel": scheme(8, Field("zero", torch.uint8, 1 << 20, 8), floats(1 << 20)),
+    "W8A8": scheme(8, dtype=torch.int8),
+    "FP8": scheme(8, floats(128, dtype=torch.float32), dtype=torch.float8_e4m3fn),
+    "FP8 by channel": scheme(8, dtype=torch.float8_e4m3fn),
 }
 
 
 def packed(kind, outputs, inputs):
-    return random_packed(outputs, inputs, **PACKED_TYPES[kind])
+    """GPTQ comes with act-order."""
+    weight = random_packed(PACKED_TYPES[kind], outputs, inputs)
+    return replace(weight, transform=Transform(torch.randperm(inputs).int())) if kind == "GPTQ" else weight
 
 
 def ragged_batch(spans, tables, padding=0):

@@ -16,7 +16,7 @@ ROUNDED = 1.5e-2  # a back end may round the activations to 8 bits; the referenc
 
 def width_for(kind):
     """With a short last group, where the type allows one."""
-    return 512 if "multipliers" in PACKED_TYPES[kind] else 160 if PACKED_TYPES[kind]["group"] == 32 else 200
+    return 512 if kind.endswith("_K") else 160 if kind.startswith(("Q", "MX")) else 200
 
 
 @pytest.mark.parametrize("kind", PACKED_TYPES)
