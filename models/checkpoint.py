@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,7 @@ class Checkpoint:
         if files:
             _check_weights(self.spec, files, config, unused, source.name)
             self.dtype = _stored_dtype(self.spec, files)
+        self.spec = _with_packed_bits(self.spec, self.tensors)
         if isinstance(self.spec.head, Projection) and config.text.tie_word_embeddings and not self.spec.tied:
             self._tie_equal_head(self.spec.head)
         self.parameter_count = sum(map(prod, stored_shapes(self.spec).values()))
@@ -80,10 +81,6 @@ class Checkpoint:
         if isinstance(stored, StoredMatrix) and (selection := weight.selection()):
             return stored.band(selection.outputs, selection.inputs)
         return (weight.view(stored) if isinstance(stored, Tensor) else self.read(weight)).flatten(0, -2)
-
-    def packed_bits(self, weight: Weight) -> float:
-        """What each of its values takes, scales included, or 0 if they are floats."""
-        return self.tensors.entries[weight.name].packed_bits if weight.name else 0
 
     def _tie_equal_head(self, projection: Projection) -> None:
         """A tied head was saved too. As in transformers, it is used only if it differs from the embedding."""
@@ -118,6 +115,26 @@ def _open_gguf(file: Path, dummy: bool, overrides: Mapping[str, Any]) -> Opened:
 
 def stored_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     return {weight.name: weight.stored_shape for weight in find(spec, Weight) if weight.name}
+
+
+def _with_packed_bits(spec: ModelSpec, tensors: Tensors) -> ModelSpec:
+    packed = {name: entry.packed_bits for name, entry in tensors.entries.items() if entry.packed_bits}
+    marked: dict[int, Any] = {}  # a part that the spec holds twice must stay one part
+
+    def mark(part: Any) -> Any:
+        if not any(weight.name in packed for weight in find(part, Weight)):
+            return part
+        if isinstance(part, tuple):
+            return tuple(map(mark, part))
+        if isinstance(part, Weight):
+            return replace(part, packed_bits=packed[str(part.name)])
+        if id(part) not in marked:
+            marked[id(part)] = replace(
+                part, **{key.name: mark(getattr(part, key.name)) for key in fields(part)}
+            )
+        return marked[id(part)]
+
+    return mark(spec) if packed else spec
 
 
 def _transposed(weight: Weight) -> bool:

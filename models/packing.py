@@ -10,30 +10,36 @@ from tailrace.kernels.interface import (
     Matrix,
     Quantization,
 )
-from tailrace.kernels.interface.quantize import INT4_GROUP, MXFP4_GROUP
+from tailrace.kernels.interface.quantize import INT4_GROUP
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.spec import ModelSpec, find
 from tailrace.models.weights import MatrixSpec, Projection
 
 Progress = Callable[[float], object]
 
-BYTES_PER_WEIGHT = {"int8": 1, "int4": 0.5 + 2 / INT4_GROUP, "mxfp4": 0.5 + 1 / MXFP4_GROUP}
+BITS = {"int8": 8, "int4": 4 + 16 / INT4_GROUP}
 
 
 def weight_bytes(spec: ModelSpec, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
     """About what the matrices take once loaded."""
-    total = 0.0
+    bits = 0.0
     for projection, kind in plan_packing(spec, quantization).items():
-        stored_as = "mxfp4" if projection.matrices[0].exponents else kind
-        total += projection.parameters * (BYTES_PER_WEIGHT[stored_as] if stored_as else dtype.itemsize)
-    return int(total)
+        otherwise = BITS[kind] if kind else 8 * dtype.itemsize
+        for band in projection.matrices[0].bands:
+            bits += len(projection.matrices) * band.shape.numel() * (band.packed_bits or otherwise)
+    return int(bits / 8)
+
+
+def is_quantized(spec: ModelSpec) -> bool:
+    """Whether the checkpoint came packed. If only its experts did, most of what a token reads is floats."""
+    return any(part.packed and len(part.matrices) == 1 for part in find(spec, Projection))
 
 
 def plan_packing(spec: ModelSpec, quantization: Quantization | None) -> dict[Projection, Quantization | None]:
     """What to pack, and how. An unquantized tied head serves as the embedding too."""
     plan: dict[Projection, Quantization | None] = {}
     for projection in find(spec, Projection):
-        if quantization is None or projection.narrowest == "float" or projection.matrices[0].exponents:
+        if quantization is None or projection.narrowest == "float" or projection.packed:
             plan[projection] = None
         else:
             plan[projection] = "int8" if projection.narrowest == "int8" else quantization

@@ -29,6 +29,7 @@ class Weight:
     stored_shape: tuple[int, ...]
     expert: int | None = None  # if the stored tensor stacks experts, the one to take before the view
     view: Callable[[Tensor], Tensor] = lambda stored: stored
+    packed_bits: float = 0  # per value, scales included, if the checkpoint has it quantized; set on loading
 
     @cached_property
     def shape(self) -> torch.Size:
@@ -95,3 +96,7 @@ class Projection:
     @property
     def parameters(self) -> int:
         return self.matrices[0].parameters * len(self.matrices)
+
+    @property
+    def packed(self) -> bool:
+        return all(band.packed_bits for band in self.matrices[0].bands)

@@ -22,6 +22,7 @@ from tailrace.models.formats.gguf.header import Header
 from tailrace.models.formats.gguf.settings import as_folder
 from tailrace.models.formats.gguf.vocabulary import Vocabulary
 from tailrace.models.hub import download
+from tailrace.models.packing import is_quantized, plan_packing, weight_bytes
 from tests.checkpoints import tiny_checkpoint
 from tests.models.harness import TOKENS, assert_matches, load, logprobs, refused
 from tests.models.llama_cpp import convert, random_blocks, read, source, write
@@ -186,6 +187,13 @@ def test_the_files_that_the_front_end_reads(small):
     assert tokenizer.apply_chat_template(chat, tokenize=False) == "<|start|>a"
     assert tokenizer.apply_chat_template(chat, tools=[{}], tokenize=False) == "tools"
     assert not folder.exists()
+
+
+def test_a_packed_file_is_counted_as_such_and_never_quantized_again(small):
+    file = small()
+    spec = Checkpoint(file).spec
+    assert is_quantized(spec) and plan_packing(spec, "int8") == plan_packing(spec, None)
+    assert weight_bytes(spec, torch.bfloat16) == pytest.approx(file.stat().st_size, rel=0.03)
 
 
 def test_those_files_need_no_torch(small):
