@@ -13,6 +13,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from tailrace.models.errors import CheckpointError, brief
 from tailrace.models.folder import WEIGHT_FILES, is_gguf, refuse_adapter, weight_files
+from tailrace.models.formats.gguf.config import refuse_architecture
 from tailrace.models.formats.gguf.files import DEFAULT_TAG, choose, gguf_models
 
 TIMEOUT_SECONDS = 30
@@ -129,6 +130,9 @@ class _Repository:
         available = [file.rfilename for file in model.siblings or ()]
         if _means_gguf(available, self.tag):
             files = choose(available, self.tag, self.name)
+            # The Hub reports one of the files' architecture, which may be a vision projector's.
+            if (architecture := (model.gguf or {}).get("architecture", "clip")) != "clip":
+                refuse_architecture(architecture)
             return self._download(files, self.revision) / files[0]
         tekken = [] if any(name in available for name in VOCABULARIES) else [TEKKEN]
         folder = self._download(SMALL_FILES + tekken, self.revision)

@@ -242,7 +242,7 @@ def test_refusals(small, metadata, tensors, cause):
         ("pre", "novel", "has the pre-tokenizer 'novel', which is not supported"),
         ("pre", None, "is too old to name its pre-tokenizer"),
         ("model", "rwkv", "has the tokenizer 'rwkv'"),
-        ("merges", ["a c"], "is invalid"),
+        ("merges", ["a c"], "model.gguf has an invalid value"),
     ],
 )
 def test_a_tokenizer_is_refused_unless_another_is_named(small, key, value, cause):

@@ -38,6 +38,7 @@ class Hub:
     def __init__(self):
         self.files = SMALL | SHARDS
         self.requests = 0
+        self.details = {}
         self.gated = self.down = False
 
     def answer(self, request):
@@ -58,7 +59,7 @@ class Hub:
             return httpx2.Response(200, json=tree)
         if path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in self.files]
-            return httpx2.Response(200, json={"id": NAME, "sha": COMMIT, "siblings": siblings})
+            return httpx2.Response(200, json={"id": NAME, "sha": COMMIT, "siblings": siblings} | self.details)
         if self.gated:
             return httpx2.Response(401, headers={"X-Error-Code": "GatedRepo"})
         name = re.sub(r".*/resolve/\w+/", "", path)
@@ -130,7 +131,10 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp
     hub.files = hub.files | {"config.json": b'{"model_type": "mamba"}'}
     with refused("The model type 'mamba' is not supported"):
         download(NAME)
-    assert not list(tmp_path.rglob("*.safetensors"))
+    hub.files, hub.details = {"model.gguf": b"x"}, {"gguf": {"architecture": "rwkv7"}}
+    with refused("The GGUF architecture 'rwkv7' is not supported"):
+        download(NAME)
+    assert not [*tmp_path.rglob("*.safetensors"), *tmp_path.rglob("*.gguf")]
 
 
 @pytest.mark.parametrize("vocabulary", ["tekken.json", "tokenizer.model", "vocab.txt"])

@@ -140,11 +140,10 @@ def _local_rope(header: Header, far: Json, base: float) -> Json:
 
 
 def _experts(header: Header, config: Json) -> Json:
-    down = next(tensor for name, tensor in header.tensors.items() if name.endswith("ffn_down_exps.weight"))
     return {
         "num_experts": header.value(".expert_count"),
         "num_experts_per_tok": header.value(".expert_used_count"),
-        "moe_intermediate_size": down.shape[-1],
+        "moe_intermediate_size": header.tensor("blk.0.ffn_down_exps.weight").shape[-1],
     }
 
 

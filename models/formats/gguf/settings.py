@@ -42,19 +42,18 @@ def settings_folder(header: Header, tokenizer: bool) -> Iterator[Path]:
 
 
 def _files(header: Header, tokenizer: bool) -> dict[str, str]:
-    config = gguf_config(header)
     try:
-        vocabulary = Vocabulary(header)
+        config, vocabulary = gguf_config(header), Vocabulary(header)
+        settings = _pooling(header) | {
+            "config.json": config,
+            "generation_config.json": _sampling(header) | {"eos_token_id": vocabulary.eos_ids()},
+            "tokenizer_config.json": _tokenizer_config(header, vocabulary),
+        }
         built = {"tokenizer.json": vocabulary.tokenizer().to_str()} if tokenizer else {}
     except CheckpointError:
         raise
     except Exception as error:  # tokenizers raises plain Exceptions
-        raise CheckpointError(f"The tokenizer in {header.path} is invalid: {brief(error)}.") from error
-    settings = _pooling(header) | {
-        "config.json": config,
-        "generation_config.json": _sampling(header) | {"eos_token_id": vocabulary.eos_ids()},
-        "tokenizer_config.json": _tokenizer_config(header, vocabulary),
-    }
+        raise CheckpointError(f"{header.path} has an invalid value: {brief(error)}.") from error
     return built | {name: json.dumps(content) for name, content in settings.items()}
 
 

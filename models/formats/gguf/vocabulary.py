@@ -11,6 +11,7 @@ from tailrace.models.formats.gguf.header import Header
 from tailrace.models.formats.gguf.splitting import BY_ARCHITECTURE, SPLITTINGS
 
 SPACE = "▁"
+ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 # A file has room for one EOS id, where chat models have several. These end a turn in any vocabulary.
 ENDINGS = {
     "<|endoftext|>",
@@ -45,7 +46,7 @@ class Vocabulary:
         self._added = {
             token: index
             for index, (token, kind) in enumerate(zip(self._tokens, self._types, strict=True))
-            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN) and token
+            if (kind in ADDED and token) or token in ENDINGS  # which some files take for plain text
         }
         defaults = DEFAULT_ROLES.get(self._kind, {})
         ids = {role: self._value(f"{key}_token_id", defaults.get(role, -1)) for role, key in ROLES.items()}
