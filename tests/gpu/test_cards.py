@@ -1,9 +1,14 @@
 """What the server makes of the machine's cards."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 
-from tailrace.server.engine.startup import backends
+from tailrace.server.engine.inputs import Span
+from tailrace.server.engine.processes.ranks import Ranks
+from tailrace.server.engine.startup import backends, budget
 from tailrace.server.messages import EngineConfig, EngineError
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020). Please update it."
@@ -60,3 +65,23 @@ def test_the_cpu_serves_where_no_card_is_meant_to(machine, monkeypatch):
     assert device() == "cpu"
     machine((8, 0), listed=1)
     assert device() == "cuda"
+
+
+@pytest.mark.parametrize(("gigabytes", "tokens"), [(24, 2048), (80, 8192)])
+def test_a_steps_size_follows_the_cards_memory(monkeypatch, gigabytes, tokens):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gigabytes << 30,) * 2)
+    assert budget.step_tokens(EngineConfig("model"), torch.device("cuda")) == tokens
+
+
+def test_a_card_drafts_by_lookup_alone():
+    kernels, parameters = SimpleNamespace(device=torch.device("cuda")), SimpleNamespace(mixers={})
+    config, model = EngineConfig("model"), SimpleNamespace(kernels=kernels, parameters=parameters)
+    assert budget.speculates(config, model) and budget.draft_bytes(config, model) == 0
+
+
+def test_ranks_are_sent_only_the_pages_in_use():
+    messages = []
+    ranks = Ranks(connections=[SimpleNamespace(send_bytes=messages.append)])
+    for pages in 2, 4096:
+        ranks.announce([Span([7], 40, 0, np.ones((1, pages), np.int32))] * 8, list(range(8)))
+    assert messages[0] == messages[1]

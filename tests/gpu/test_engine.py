@@ -8,8 +8,10 @@ import torch
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from tailrace.kernels.triton import TritonKernels, pointwise
+from tailrace.kernels.interface import IDENTITY, Experts, Linear
+from tailrace.kernels.triton import TritonKernels
 from tailrace.kernels.triton.gpu import Gpu
+from tailrace.server.engine.startup import self_check
 from tailrace.server.engine.startup.warm_up import warm_up_every_size
 from tailrace.server.messages import EngineError, Request, Sampling
 from tests.checkpoints import reference_logprobs, tiny_checkpoint
@@ -83,7 +85,7 @@ def test_a_wrong_kernel_refuses_to_serve(llama, monkeypatch):
 
     monkeypatch.setattr(TritonKernels, "attention", forgetful)
     with pytest.raises(
-        EngineError, match=r"kernel for attention \(4/2 heads of 18.* differs from the reference"
+        EngineError, match=r"kernel for causal attention \(4/2 heads of 18.* differs from the reference"
     ):
         start(llama, backend="triton")
 
@@ -92,6 +94,45 @@ def test_a_kernel_that_cannot_run_refuses_to_serve(llama, monkeypatch):
     def fail(*args):
         raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
 
-    monkeypatch.setattr(pointwise, "finish", fail)
+    monkeypatch.setattr(TritonKernels, "linear", fail)
     with pytest.raises(EngineError, match=r"kernel for matmul .* \(Failed to find C compiler\);"):
         start(llama, backend="triton")
+
+
+def test_a_wrong_tile_refuses_to_serve(tmp_path, monkeypatch):
+    """Only a step that gives each expert more than 128 rows reaches the fault."""
+    mix = TritonKernels.experts
+
+    def racy(kernels, x, router_logits, experts):
+        return mix(kernels, x, router_logits, experts) * (1 + (len(x) * experts.top_k > 128 * experts.count))
+
+    monkeypatch.setattr(TritonKernels, "experts", racy)
+    monkeypatch.setattr(self_check, "cases", lambda *args: {})
+    monkeypatch.setitem(self_check.TILE_ROWS, "cpu", self_check.TILE_ROWS["cuda"])
+    with pytest.raises(EngineError, match=r"kernel for experts \(2 of 5\) differs between its tiles"):
+        start(tiny_checkpoint("gpt_oss", tmp_path, num_hidden_layers=1, layer_types=None), backend="triton")
+
+
+@pytest.mark.parametrize("card", [Gpu(9, 132, 232_448), Gpu(8, 128, 101_376)])
+def test_the_start_up_check_launches_every_tile(monkeypatch, card):
+    tiles, kernels = set(), TritonKernels(torch.device("meta"), torch.float16)
+    kernels.gpu = card
+
+    def note(gpu, kernel, grid, *args, **options):
+        if kernel.fn.__name__ == "matmul_kernel":
+            tiles.add(repr(binder(kernel)(*args, DEPENDENT=False, **options)[1:]))
+
+    monkeypatch.setattr(Gpu, "launch", note)
+    monkeypatch.setattr(self_check, "distance", lambda *results: 0.0)
+    monkeypatch.setitem(self_check.TILE_ROWS, "meta", self_check.TILE_ROWS["cuda"])
+    linear, stack = (
+        self_check.pack_noise(kernels, Linear(2880, 2880, IDENTITY), "int8", count) for count in (1, 32)
+    )
+    experts = Experts(stack, stack, count=32, top_k=4)
+    for loaded in linear, experts:
+        self_check.tile_deviation(kernels, loaded)
+    tried = tiles.copy()
+    for rows in (2**power + more for power in range(14) for more in (0, 1)):
+        x = self_check.noise(kernels, rows, 2880)
+        kernels.linear(x, linear), kernels.experts(x, x[:, :32].float(), experts)
+    assert len(tried) >= 5 and tiles == tried
