@@ -34,7 +34,8 @@ from tailrace.kernels.interface.packed import ROTATION
 from tailrace.kernels.interface.parts import Part, parts_of, stack_transforms
 
 CPU = torch.device("cpu")
-SLICE_VALUES = 1 << 19  # so that temporaries stay in the processor's cache
+SLICE_VALUES = 1 << 21  # enough to hide Python's share of the work
+QUANTIZED_AT_ONCE = 1 << 19  # so that the float32 temporaries stay in the processor's cache
 
 
 class Panels(NamedTuple):
@@ -175,8 +176,8 @@ def fill(panels: Panels, index: int, first: int, weight: Tensor | Packed) -> Non
 
 def fill_share(panels: Panels, index: int, first: int, band: Band, threads: int, thread: int) -> None:
     """Each thread takes one run of a band's rows, or else all would wait while one faults in a huge page."""
-    rows, inputs = band.shape
-    at_once, share = max(SLICE_VALUES // (PANEL * inputs), 1) * PANEL, ceil(rows / threads / PANEL) * PANEL
+    (rows, inputs), values = band.shape, QUANTIZED_AT_ONCE if panels.transform.rotated else SLICE_VALUES
+    at_once, share = max(values // (PANEL * inputs), 1) * PANEL, ceil(rows / threads / PANEL) * PANEL
     end = min((thread + 1) * share, rows)
     for start in range(thread * share, end, at_once):
         fill(panels, index, first + start, band[start : min(start + at_once, end)])
