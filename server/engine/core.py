@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from time import perf_counter
+from typing import Any
 
 from tailrace.kernels.interface import PAGE_SIZE
 from tailrace.server.engine.processes.ranks import Ranks
@@ -56,7 +57,16 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.states or self.steps)
+        return bool(self.states or self.steps or self._reads)
+
+    @property
+    def _reads(self) -> list[Future[Any]]:
+        return list(self.scheduler.disk.reads) if self.scheduler.disk else []
+
+    def flush(self) -> None:
+        """Waits a little for the pages that are on their way to disk. Any thread may call it."""
+        if self.scheduler.disk:
+            self.scheduler.disk.store.flush()
 
     def add(self, request: Request) -> None:
         state = self.states[request.id] = RequestState(request, self.ready.vocab_size)
@@ -80,7 +90,7 @@ class Engine:
             self._finish(self.steps.pop())
         elif not self.deltas:
             jobs = [job for _, job in self.unchecked.values()]
-            wait(jobs + self.grammars.jobs, WAIT_SECONDS, FIRST_COMPLETED)
+            wait(jobs + self.grammars.jobs + self._reads, WAIT_SECONDS, FIRST_COMPLETED)
         deltas, self.deltas = self.deltas, []
         running, usage, totals = (
             len(self.scheduler.running),
@@ -135,6 +145,8 @@ class Engine:
             rows = range(len(scores.chosen))
             state.prompt_logprobs += ScoreReader(scores).read(rows, state.request.logprobs or 0)
         outcomes = self._take_tokens(step)
+        if self.scheduler.disk:
+            self.scheduler.disk.save(chunk.sequence for chunk in step.chunks)
 
         now = perf_counter()
         seconds, self.last_finish = now - max(step.started, self.last_finish), now
@@ -209,6 +221,8 @@ class Engine:
         state.closed = True
         del self.states[state.request.id]
         self.scheduler.remove(state)
+        if self.scheduler.disk:
+            self.scheduler.disk.save([state], ending=True)
         if state in self.unchecked:
             self.unchecked.pop(state)[1].cancel()
         if state.request.grammar is not None:

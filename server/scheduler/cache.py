@@ -1,14 +1,23 @@
 """Page tables and the prefix cache, over one pool per cache group."""
 
 from array import array
+from collections import Counter
+from collections.abc import Callable
 from hashlib import sha256
 from math import ceil
 
 import numpy as np
 
 from tailrace.server.scheduler.layout import Layout
-from tailrace.server.scheduler.pool import PagePool
+from tailrace.server.scheduler.pool import PagePool, Retention
 from tailrace.server.scheduler.sequence import NO_PAGES, Sequence
+
+# What finished sequences keep at first, where memory costs only once it is touched.
+RETAINED_TOKENS = 32_768
+RETAINED_SEQUENCES = 4  # as long as the longest so far, if that is more
+RETAINED_MINOR_TOKENS = 4096
+SHORT_TOKENS = 1024  # the pages of a shorter sequence are minor until they are shared
+SNAPSHOT_TOKENS = 512  # a recurrent state is worth keeping about this often
 
 
 class PagedCache:
@@ -23,49 +32,69 @@ class PagedCache:
         self.attending = [
             index for index, group in enumerate(self.groups) if group.kind in ("full", "window")
         ]
+        if layout.sparing:
+            for group, pool in enumerate(self.pools):
+                unit = self._tokens_per_page(group)
+                pool.retention = Retention(RETAINED_TOKENS // unit, RETAINED_MINOR_TOKENS // unit)
 
     @property
     def usage(self) -> float:
         return max(len(pool.holders) / pool.size for pool in self.pools)
 
+    def has(self, group: int, page_hash: bytes) -> bool:
+        return page_hash in self.pools[group].by_hash
+
     def match(self, sequence: Sequence) -> int:
         """How many leading pages of tokens every group can supply. The last token is always computed."""
         if not self.prefix_caching or sequence.unscored:
             return 0
-        pages = (len(sequence.tokens) - 1) // self.page_size
-        hashes = self._hashes(sequence, pages)
-        for group, pool in zip(self.groups, self.pools, strict=True):
-            if group.kind == "full":
-                pages = next((index for index in range(pages) if hashes[index] not in pool.by_hash), pages)
-        sequence.fork = pages * self.page_size
+        common, pages = self.reach(sequence, self.has)
+        sequence.fork = common * self.page_size
+        return pages
+
+    def reach(self, sequence: Sequence, has: Callable[[int, bytes], bool]) -> tuple[int, int]:
+        """How many leading pages the full groups have, and at how many of those all groups can resume."""
+        common = (len(sequence.tokens) - 1) // self.page_size
+        hashes = self._hashes(sequence, common)
+        for group in self.attending:
+            if group not in self.sliding:
+                common = next((index for index in range(common) if not has(group, hashes[index])), common)
+        pages = common
         while not all(
-            hashes[index] in self.pools[group].by_hash
+            has(group, hashes[index])
             for group in self.sliding
             for index in reversed(range(self.groups[group].first_page(pages * self.page_size), pages))
         ):
             pages -= 1
-        return pages
+        return common, pages
 
-    def admit(self, sequence: Sequence, hit: int, running: int, owed_tokens: int) -> bool:
-        """Takes the matched pages, if the pools can also see the sequence through its known tokens.
+    def has_room(self, sequence: Sequence, held: Counter[int], running: int, owed_tokens: int) -> bool:
+        """Whether the pools can see a sequence, which holds some pages by group, through its known tokens.
 
         It would soon be preempted unless others can finish their prompts, and each take one more page.
         """
+        length = sequence.computed + sequence.gap
+        for index, (group, pool) in enumerate(zip(self.groups, self.pools, strict=True)):
+            headroom = running + (0 if group.slides else owed_tokens // self.page_size)
+            needed = group.peak_pages(length, self.step_tokens) - held[index] + headroom
+            if group.kind != "cross" and pool.available < needed:
+                return False
+        return True
+
+    def admit(self, sequence: Sequence, hit: int, running: int, owed_tokens: int) -> bool:
+        """Takes the matched pages, if there is room for the sequence."""
         source_pages = ceil(len(sequence.request.encoder_prompt) / self.page_size)
         width = max(ceil(sequence.limit / self.page_size), source_pages)
         sequence.table = np.zeros((len(self.groups), width), np.int32)
         sequence.computed = hit * self.page_size
         sequence.reserved = sequence.published = hit
         sequence.kept_from = [group.first_page(sequence.computed) for group in self.groups]
-        length, fits = sequence.computed + sequence.gap, True
-        for group, pool, row, first in zip(
-            self.groups, self.pools, sequence.table, sequence.kept_from, strict=True
-        ):
-            if group.kind == "cross":
-                continue
-            row[first:hit] = [pool.share(page_hash) for page_hash in sequence.hashes[first:hit]]
-            headroom = running + (0 if group.slides else owed_tokens // self.page_size)
-            fits &= pool.available >= group.peak_pages(length, self.step_tokens) - (hit - first) + headroom
+        held: Counter[int] = Counter()
+        for group in self.attending + self.recurrent:
+            first, pool = sequence.kept_from[group], self.pools[group]
+            sequence.table[group, first:hit] = [pool.share(page) for page in sequence.hashes[first:hit]]
+            held[group] = hit - first
+        fits = self.has_room(sequence, held, running, owed_tokens)
         if fits and source_pages:  # last, since it promises others that the encoder will run
             fits = self._take_cross_pages(sequence, source_pages)
         if not fits:
@@ -151,11 +180,18 @@ class PagedCache:
     def _give_back(self, sequence: Sequence, group: int, stop: int) -> None:
         if stop > sequence.kept_from[group]:
             pages = sequence.table[group, sequence.kept_from[group] : stop]
+            pool, length = self.pools[group], len(sequence.tokens) + len(sequence.request.encoder_prompt)
+            wanted = RETAINED_SEQUENCES * length // self._tokens_per_page(group)
+            pool.retention.pages = max(pool.retention.pages, wanted)
             # The last first: a prefix is useless without its beginning, which is thus evicted last.
             for page in filter(None, reversed(pages.tolist())):
-                self.pools[group].release(page)
+                pool.release(page, short=length < SHORT_TOKENS)
             pages[:] = 0
             sequence.kept_from[group] = stop
+
+    def _tokens_per_page(self, group: int) -> int:
+        """Half a snapshot's spacing, since a prompt that is computed beside streams leaves more of them."""
+        return SNAPSHOT_TOKENS // 2 if group in self.recurrent else self.page_size
 
     def _root_hash(self, sequence: Sequence) -> bytes:
         """Of all that a page depends on beside the sequence's tokens."""

@@ -49,6 +49,7 @@ class Layout:
     max_model_len: int
     max_sequences: int
     step_tokens: int
+    sparing: bool = False  # finished sequences keep only part of the pools
 
 
 def plan_layout(

@@ -8,6 +8,7 @@ from typing import Generic
 
 from tailrace.server.scheduler.cache import PagedCache
 from tailrace.server.scheduler.costs import StepCosts
+from tailrace.server.scheduler.disk import DiskTier
 from tailrace.server.scheduler.layout import Layout
 from tailrace.server.scheduler.sequence import Chunk, S
 
@@ -46,6 +47,7 @@ class Scheduler(Generic[S]):
         self.costs = costs
         self.rotary_switch = rotary_switch
         self.cache = PagedCache(layout, prefix_caching)
+        self.disk: DiskTier | None = None
         self.running: dict[S, int] = {}  # oldest first, with the last step that each had a part in
         self.steps = 0
         self.waiting: dict[int, OrderedDict[S, None]] = {}  # by tenant, the longest unserved first
@@ -60,6 +62,7 @@ class Scheduler(Generic[S]):
     def add(self, sequence: S) -> None:
         request = sequence.request
         sequence.limit = len(request.prompt) + max(request.max_tokens - 1, 0)
+        sequence.restored, sequence.saved, sequence.saved_state = False, 0, 0
         # Under LongRoPE all positions change their rotation once the sequence outgrows the switch.
         if self.rotary_switch and len(sequence.tokens) > self.rotary_switch:
             sequence.rotary_offset, sequence.hashes = self.rotary_switch, []
@@ -85,6 +88,8 @@ class Scheduler(Generic[S]):
     def schedule(self, paused: Set[S] = frozenset()) -> list[Chunk[S]]:
         """Paused sequences keep their pages and their place, and have no part in the step."""
         self.steps += 1
+        if self.disk and self.disk.collect():
+            self.blocked = None
         self._make_room_for_the_poorest()
         paused = paused | self._beyond_their_share(paused)
         budget, chunks, preemptions = self._budget(paused), [], self.preemptions
@@ -190,7 +195,7 @@ class Scheduler(Generic[S]):
             if len(self.running) == self.layout.max_sequences:
                 self.blocked = sequence
                 return
-            if not budget.affords(tenant, 1):
+            if not budget.affords(tenant, 1) or (self.disk and self.disk.is_reading(sequence)):
                 skipped.add(tenant)
                 continue
             hit = self.cache.match(sequence)
@@ -198,7 +203,11 @@ class Scheduler(Generic[S]):
             if missing and not sequence.unscored and self._coming(missing[0], hit, unfinished):
                 skipped.add(tenant)
                 continue
-            if not self.cache.admit(sequence, hit, len(self.running), sum(other.gap for other in unfinished)):
+            owed_tokens = sum(other.gap for other in unfinished)
+            if self.disk and self.disk.restore(sequence, hit, len(self.running), owed_tokens):
+                skipped.add(tenant)
+                continue
+            if not self.cache.admit(sequence, hit, len(self.running), owed_tokens):
                 self.blocked = sequence
                 return
             self._start(sequence)
@@ -230,7 +239,7 @@ class Scheduler(Generic[S]):
     def _make_room_for_the_poorest(self) -> None:
         if (
             self.blocked is not None
-            and max(self.slots.values()) > self.slots[self.blocked.request.tenant] + 1
+            and max(self.slots.values(), default=0) > self.slots[self.blocked.request.tenant] + 1
         ):
             self._preempt(self._victim(list(reversed(self.running))))
 

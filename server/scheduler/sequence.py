@@ -35,6 +35,11 @@ class Sequence:
         self.fork = 0  # the position at which the sequence leaves what others have computed
         self.needs_encoding = False  # its cross pages are empty, so the encoder runs before its next chunk
 
+        # Owned by DiskTier.
+        self.restored = False  # it has had its one read since it was queued
+        self.saved = self.saved_state = 0  # pages and snapshots before these indices were offered
+        self.first_saved = 0  # nanoseconds since the epoch
+
     @cached_property
     def tokens(self) -> list[int]:
         """Copied on first use, so that queued choices share their prompt."""

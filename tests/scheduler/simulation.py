@@ -1,9 +1,12 @@
 """Drives the scheduler with a fake model whose every output depends on all that it reads from the cache."""
 
 from collections import Counter, deque
+from concurrent.futures import Future
+from dataclasses import replace
 
 from tailrace.server.messages import Request
 from tailrace.server.scheduler.costs import StepCosts
+from tailrace.server.scheduler.disk import DiskTier
 from tailrace.server.scheduler.layout import CacheGroup, plan_layout
 from tailrace.server.scheduler.scheduler import Scheduler
 from tailrace.server.scheduler.sequence import Sequence
@@ -37,14 +40,64 @@ def plain_generate(groups, request, switch):
     return tokens[len(request.prompt) :]
 
 
+class SlowStore:
+    """A disk that takes some steps for each job, and fails some of its reads."""
+
+    capacity, byte_seconds = 10**6, 0.0
+
+    def __init__(self, simulation, rng):
+        self.simulation, self.rng = simulation, rng
+        self.files, self.jobs, self.pages_read = {}, deque(), 0
+
+    def has(self, group, page_hash):
+        return (group, page_hash) in self.files
+
+    def read(self, pages):
+        self.jobs.append(lambda: future.set_result([page for page in pages if self.read_page(*page)]))
+        future = Future()
+        return future
+
+    def write(self, offers):
+        self.jobs.append(lambda: [self.write_page(*offer.page, offer.allocations) for offer in offers])
+
+    def work(self):
+        while self.jobs and self.rng.random() < 0.7:
+            self.jobs.popleft()()
+
+    def slots(self, group, number):
+        recurrent = self.simulation.layout.groups[group].kind == "recurrent"
+        return [number] if recurrent else [(number, slot) for slot in range(PAGE)]
+
+    def read_page(self, group, page_hash, number):
+        if self.rng.random() < 0.05:
+            self.files.pop((group, page_hash), None)
+        values = self.files.get((group, page_hash), ())
+        self.simulation.memory[group].update(zip(self.slots(group, number), values, strict=False))
+        self.pages_read += bool(values)
+        return bool(values)
+
+    def write_page(self, group, page_hash, number, allocations):
+        if number and self.simulation.scheduler.cache.pools[group].allocations[number] == allocations:
+            values = [self.simulation.memory[group][slot] for slot in self.slots(group, number)]
+            assert self.files.setdefault((group, page_hash), values) == values
+
+
 class Simulation:
     def __init__(self, groups, pages=1000, length=200, sequences=8, step_tokens=16, in_flight=1, **options):
         self.layout = plan_layout(groups, pages, length, False, sequences, step_tokens)
+        self.layout = replace(self.layout, sparing=options.pop("sparing", False))
         self.scheduler = Scheduler(self.layout, options.pop("costs", StepCosts(1000)), **options)
         self.in_flight, self.flights = in_flight, deque()
         self.memory = [{} for _ in groups]
         self.open, self.outputs, self.scores, self.sampled = {}, {}, {}, {}
         self.rows = 0
+
+    def add_disk(self, rng):
+        self.scheduler.disk = DiskTier(self.scheduler.cache, self.scheduler.costs, SlowStore(self, rng))
+
+    @property
+    def reads(self):
+        return self.scheduler.disk.reads if self.scheduler.disk else {}
 
     def add(self, prompt, max_tokens, **fields):
         sequence = Sequence(Request(len(self.outputs), tuple(prompt), max_tokens, **fields))
@@ -55,6 +108,8 @@ class Simulation:
     def close(self, sequence):
         del self.open[sequence]
         self.scheduler.remove(sequence)
+        if self.scheduler.disk:
+            self.scheduler.disk.save([sequence], ending=True)
 
     def run(self, limit=5000):
         for _ in range(limit):
@@ -75,6 +130,9 @@ class Simulation:
         self.flights.append((chunks, self.forward(chunks)))
         while len(self.flights) >= self.in_flight:
             self.finish(*self.flights.popleft())
+        if self.scheduler.disk:
+            self.scheduler.disk.save(chunk.sequence for chunk in chunks)
+            self.scheduler.disk.store.work()
         return chunks
 
     def forward(self, chunks):
@@ -144,7 +202,11 @@ class Simulation:
         assert Counter([*scheduler.running, *waiting]) == Counter(list(self.open))
         for index, pool in enumerate(scheduler.cache.pools):
             held = Counter(page for s in scheduler.running for page in s.table[index].tolist() if page)
+            held.update(
+                page.number for _, pages in self.reads.values() for page in pages if page.group == index
+            )
             assert held == pool.holders
+            assert set(pool.minor) <= set(pool.cached) - pool.shared
             assert sorted([*held, *pool.cached, *pool.freed]) == list(range(1, pool.touched + 1))
             assert pool.touched <= pool.size
             assert {page: key for key, page in pool.by_hash.items()} == pool.hash_of

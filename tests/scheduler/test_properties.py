@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tailrace.server.scheduler.pool import Retention
 from tests.scheduler.simulation import (
     FULL,
     STATE,
@@ -23,7 +24,7 @@ MODELS = {
 }
 
 
-def random_traffic(groups, seed):
+def random_traffic(groups, seed, disk=False):
     rng = random.Random(seed)
     switch = rng.choice([None, None, 14, 20])
     simulation = Simulation(
@@ -33,10 +34,14 @@ def random_traffic(groups, seed):
         sequences=(sequences := rng.choice([1, 3, 8])),
         step_tokens=rng.choice([sequences, 9, 32]),
         in_flight=rng.choice([1, 2]),
-        prefix_caching=rng.random() < 0.85,
+        prefix_caching=rng.random() < 0.85 or disk,
         rotary_switch=switch,
     )
     scheduler, length = simulation.scheduler, simulation.layout.max_model_len
+    if disk:
+        simulation.add_disk(rng)
+        for pool in scheduler.cache.pools:
+            pool.retention = Retention(rng.choice([0, 4, 100]), rng.choice([0, 100]))
     answers, aborted, histories = {}, set(), [[]]
 
     def draft(sequence):
@@ -44,7 +49,7 @@ def random_traffic(groups, seed):
         return [token if rng.random() < 0.8 else rng.randrange(VOCABULARY) for token in ahead]
 
     drafts = simulation.in_flight == 1 and STATE not in groups
-    while len(answers) < 25 or simulation.open:
+    while len(answers) < 25 or simulation.open or simulation.reads:
         while len(answers) < 25 and rng.random() < 0.4:
             history = rng.choice(histories)[: rng.choice([8, 17, length])]
             prompt = [*history, *rng.choices(range(VOCABULARY), k=rng.randint(not history, 12))][: length - 1]
@@ -61,7 +66,7 @@ def random_traffic(groups, seed):
             aborted.add(sequence := rng.choice(list(simulation.open)))
             simulation.close(sequence)
         oldest = next(iter(scheduler.running), None)
-        must_advance = oldest and oldest.gap
+        must_advance = oldest and oldest.gap and not simulation.reads
         chunks = simulation.step(draft if drafts else None)
         assert not must_advance or chunks[0].sequence is oldest
 
@@ -81,3 +86,9 @@ def test_random_traffic(model):
     schedulers = [random_traffic(MODELS[model], seed) for seed in range(40)]
     assert sum(scheduler.preemptions for scheduler in schedulers) > 20
     assert sum(scheduler.prefix_hits for scheduler in schedulers) > 400
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_random_traffic_with_a_slow_and_faulty_disk(model):
+    schedulers = [random_traffic(MODELS[model], seed, disk=True) for seed in range(25)]
+    assert sum(scheduler.disk.store.pages_read for scheduler in schedulers) > 40
