@@ -120,10 +120,13 @@ def serve(
         from tailrace.server.api.app import create_app
         from tailrace.server.api.http.hosts import HostCheck
         from tailrace.server.api.http.lifecycle import Server
+        from tailrace.server.service.registry import SoleRegistry
         from tailrace.server.service.service import Service
 
-        service = Service(engine, config, served_model_name or [choice.model], text_settings)
-        app: ASGIApp = create_app(service, keys, allowed_origins or ())
+        registry = SoleRegistry(Service(engine, config, served_model_name or [choice.model], text_settings))
+        app: ASGIApp = create_app(registry, keys, allowed_origins or ())
         if allowed_hosts or (on_loopback and not keys):
             app = HostCheck(app, [host, *(allowed_hosts or ())])
-        Server(app, service, loading_progress(), shutdown_timeout, ssl_certfile, ssl_keyfile).run_on(listener)
+        Server(app, registry, loading_progress(), shutdown_timeout, ssl_certfile, ssl_keyfile).run_on(
+            listener
+        )

@@ -7,22 +7,23 @@ from starlette.types import Message, Scope
 
 from tailrace.server.api.app import create_app
 from tailrace.server.service.choice import ModelChoice
+from tailrace.server.service.registry import SoleRegistry
 from tailrace.server.service.service import Service
 
 
 class Replica:
     async def __init__(self, choice: ModelChoice, name: str, api_keys: Sequence[str]) -> None:  # type: ignore[misc]
-        self._service = Service.launch(choice, [name])
-        await self._service.start()
-        self._app = create_app(self._service, api_keys)
+        self._registry = SoleRegistry(Service.launch(choice, [name]))
+        await self._registry.start()
+        self._app = create_app(self._registry, api_keys)
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        self._service.check_health()
+        self._registry.check_health()
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         """Yields the app's ASGI messages. Ray cancels this when the client leaves, which aborts the work."""
-        self._service.check_health()  # the gateway then tries another replica
+        self._registry.check_health()  # the gateway then tries another replica
         received: asyncio.Queue[Message] = asyncio.Queue()
         received.put_nowait({"type": "http.request", "body": body})
         sent: asyncio.Queue[Message | None] = asyncio.Queue(

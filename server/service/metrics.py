@@ -1,13 +1,16 @@
 """Prometheus metrics under vLLM's names, which dashboards and routers already read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tailrace.server.messages import Delta, Ready, Stats
+
+if TYPE_CHECKING:
+    from tailrace.server.service.registry import ServedModel
 
 SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
 TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
@@ -40,7 +43,7 @@ class Metrics:
         self.stats = Stats()
         self.ready: Ready | None = None
         self.prompt_tokens = self.output_tokens = 0
-        self._model = model
+        self.model = model
 
         def metric(kind: Any, name: str, text: str, **more: Any) -> Any:
             return kind(f"vllm:{name}", text, ["model_name"], registry=self.registry, **more).labels(model)
@@ -64,7 +67,6 @@ class Metrics:
         self._output_length = metric(
             Histogram, "request_generation_tokens", "Output lengths.", buckets=TOKENS
         )
-        ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
     def advance(self, timing: Timing, now: float, prompt_tokens: int, delta: Delta) -> None:
@@ -80,7 +82,7 @@ class Metrics:
         timing.latest = now
 
     def finish(self, timing: Timing, reason: str, prompt_tokens: int, output_tokens: int) -> None:
-        self._finished.labels(self._model, "length" if reason == "length" else "stop").inc()
+        self._finished.labels(self.model, "length" if reason == "length" else "stop").inc()
         self._whole.observe(timing.latest - timing.arrived)
         self._decode.observe(timing.latest - timing.first)
         self._prompt_length.observe(prompt_tokens)
@@ -89,7 +91,7 @@ class Metrics:
     def pooled(self, seconds: float, tokens: int, queue_seconds: float) -> None:
         """A request to embed or classify counts once, however many texts it has."""
         self.prompt_tokens += tokens
-        self._finished.labels(self._model, "stop").inc()
+        self._finished.labels(self.model, "stop").inc()
         self._whole.observe(seconds)
         self._queue.observe(queue_seconds)
         self._prompt_length.observe(tokens)
@@ -99,10 +101,29 @@ class Metrics:
         values = self.stats._asdict() | {"prompted": self.prompt_tokens, "generated": self.output_tokens}
         for kind, name, field, text in READ_ON_SCRAPE:
             family = kind(f"vllm:{name}", text, labels=["model_name"])
-            family.add_metric([self._model], values[field])
+            family.add_metric([self.model], values[field])
             yield family
         if self.ready:
             labels = ["model_name", "block_size", "num_gpu_blocks"]
             info = GaugeMetricFamily("vllm:cache_config_info", "The cache's pages.", labels=labels)
-            info.add_metric([self._model, str(self.ready.page_size), str(self.ready.cache_pages)], 1)
+            info.add_metric([self.model, str(self.ready.page_size), str(self.ready.cache_pages)], 1)
             yield info
+
+
+class ModelsCollector:
+    """Every model's metrics as one set of families, and each model's state."""
+
+    def __init__(self, models: Sequence["ServedModel"]):
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        state = GaugeMetricFamily("tailrace:model_state", "1 for its state.", labels=["model_name", "state"])
+        memory = GaugeMetricFamily("tailrace:model_memory_bytes", "Of the budget.", labels=["model_name"])
+        for model in self._models:
+            state.add_metric([model.names[0], model.state], 1)
+            memory.add_metric([model.names[0]], model.memory_bytes * (model.state in ("loading", "ready")))
+            for family in model.metrics.registry.collect():
+                if families.setdefault(family.name, family) is not family:
+                    families[family.name].samples += family.samples
+        yield from (*families.values(), state, memory)

@@ -15,12 +15,13 @@ async def log_throughput(metrics: Metrics) -> None:
         since, prompted, generated = time.monotonic(), metrics.prompt_tokens, metrics.output_tokens
         await asyncio.sleep(INTERVAL_SECONDS)
         seconds, stats = time.monotonic() - since, metrics.stats
-        facts = {
+        facts: dict[str, object] = {
             "prompt_tokens_per_second": round((metrics.prompt_tokens - prompted) / seconds, 1),
             "output_tokens_per_second": round((metrics.output_tokens - generated) / seconds, 1),
             "running": stats.running,
             "waiting": stats.waiting,
         }
         if any(facts.values()):
-            line = "Throughput: %s prompt and %s output tokens/s, %d running, %d waiting, cache %.0f%% in use"
+            line = "Throughput of %s: %s prompt and %s output tokens/s, %d running, %d waiting, cache %.0f%%"
+            facts = {"model": metrics.model} | facts
             log.info(line, *facts.values(), 100 * stats.cache_usage, extra={"facts": facts})

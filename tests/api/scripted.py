@@ -13,6 +13,7 @@ import httpx
 from tailrace.server.api.app import create_app
 from tailrace.server.api.http.lifecycle import Server
 from tailrace.server.messages import Abort, Delta, EngineConfig, EngineError, Logprobs, Ready, Stats, Update
+from tailrace.server.service.registry import SoleRegistry
 from tailrace.server.service.service import Service
 from tests.text.driving import CONTEXT
 from tests.text.vocabularies import tiny_tokenizer
@@ -111,8 +112,8 @@ class ScriptedEngine:
 def scripted_server(folder, warm=True, drain_seconds=0, **app_options):
     """Yields an HTTP client that has the first key, and also `.engine` and `.server`."""
     engine = ScriptedEngine()
-    service = Service(engine, EngineConfig(str(folder)), [MODEL, "alias"])
-    server = Server(create_app(service, KEYS, **app_options), service, nullcontext(), drain_seconds)
+    registry = SoleRegistry(Service(engine, EngineConfig(str(folder)), [MODEL, "alias"]))
+    server = Server(create_app(registry, KEYS, **app_options), registry, nullcontext(), drain_seconds)
     listener = socket.create_server(("127.0.0.1", 0))
 
     def run():

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 from tailrace.server.api.http.connection import Connection
 from tailrace.server.messages import EngineError
 from tailrace.server.service.progress import OnProgress
-from tailrace.server.service.service import Service
+from tailrace.server.service.registry import Registry
 from tailrace.server.service.throughput import log_throughput
 from tailrace.server.text import limits
 
@@ -30,7 +30,7 @@ class Server(uvicorn.Server):
     def __init__(
         self,
         app: ASGIApp,
-        service: Service,
+        registry: Registry,
         display: AbstractContextManager[OnProgress],
         drain_seconds: int,
         certificate: Path | None = None,
@@ -55,7 +55,7 @@ class Server(uvicorn.Server):
         except OSError as error:
             raise EngineError(f"Cannot use the certificate {certificate} and its key: {error}") from error
         super().__init__(config)
-        self._service, self._display, self._drain_seconds = service, display, drain_seconds
+        self._registry, self._display, self._drain_seconds = registry, display, drain_seconds
         self._failure: str | None = None
 
     def run_on(self, listener: socket.socket) -> None:
@@ -70,7 +70,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        chores = (self._load(), self._enforce_deadlines(), log_throughput(self._service.metrics))
+        chores = [self._load(), self._enforce_deadlines()]
+        chores += [log_throughput(model.metrics) for model in self._registry.models]
         self._chores = list(map(asyncio.create_task, chores))
 
     async def _enforce_deadlines(self) -> None:
@@ -83,28 +84,27 @@ class Server(uvicorn.Server):
     async def _load(self) -> None:
         try:
             with self._display as on_progress:
-                await self._service.start(on_progress)
+                description = await self._registry.start(on_progress)
         except EngineError as error:
-            self._service.close(str(error))
+            self._registry.close(str(error))
             return
         except Exception as error:
             log.exception("Start-up failed")
-            self._service.close(f"Start-up failed: {error}")
+            self._registry.close(f"Start-up failed: {error}")
             return
         gc.freeze()  # a full collection would otherwise walk all that was imported, and stall every stream
-        ready = self._service.frontend.ready
-        name = self._service.names[0]
-        log.info("Serving %s at %s (%s, context %d)", name, self._url, ready.description, ready.max_model_len)
+        names = ", ".join(model.names[0] for model in self._registry.models)
+        log.info("Serving %s at %s (%s)", names, self._url, description)
 
     async def on_tick(self, counter: int) -> bool:
-        if self._service.closed:
-            self._failure = self._service.closed
+        if self._registry.closed:
+            self._failure = self._registry.closed
             self.config.timeout_graceful_shutdown = 1
         return await super().on_tick(counter) or self._failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         reason = "The server is shutting down."
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.close, reason)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._registry.close, reason)
         await super().shutdown(sockets)
-        self._service.close(reason)
-        self._service.engine.close()  # which also ends the wait for it, if it is still loading
+        self._registry.close(reason)
+        self._registry.stop_engines()  # which also ends the wait for one that is still loading
