@@ -6,6 +6,12 @@ from tailrace.server.api.protocols.anthropic import MessagesBody
 from tailrace.server.api.protocols.body import GenerationBody
 from tailrace.server.api.protocols.chat import ChatBody
 from tailrace.server.api.protocols.completions import CompletionBody
+from tailrace.server.api.protocols.ollama.body import (
+    OllamaChatBody,
+    OllamaEmbedBody,
+    OllamaEmbeddingBody,
+    OllamaGenerateBody,
+)
 from tailrace.server.api.protocols.pooling import ClassifyBody, EmbeddingsBody, PoolingBody, RerankBody
 from tailrace.server.api.protocols.reply import Reply, Whole
 from tailrace.server.api.protocols.responses.body import ResponsesBody
@@ -16,6 +22,7 @@ from tailrace.server.text.request import RequestError
 
 QUICK_CHARACTERS = 1024  # tokenized on the event loop, in little more time than the way to a thread takes
 ModelBody = GenerationBody | PoolingBody
+Stores = defaultdict[int, ResponseStore]  # by tenant
 ROUTES: dict[str, type[ModelBody]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
@@ -26,19 +33,23 @@ ROUTES: dict[str, type[ModelBody]] = {
     "/v2/rerank": RerankBody,
     "/rerank": RerankBody,
     "/classify": ClassifyBody,
+    "/api/chat": OllamaChatBody,
+    "/api/generate": OllamaGenerateBody,
+    "/api/embed": OllamaEmbedBody,
+    "/api/embeddings": OllamaEmbeddingBody,
 }
 
 
 class Routes:
-    def __init__(self, service: Service):
-        self._service = service
-        self.stores: dict[int, ResponseStore] = defaultdict(ResponseStore)  # by tenant
+    """Of one loaded model. Stored responses are a key's, whichever model made them."""
+
+    def __init__(self, service: Service, stores: Stores | None = None):
+        self._service, self._stores = service, defaultdict(ResponseStore) if stores is None else stores
 
     async def prepare(self, body: GenerationBody, model: str, tenant: int) -> Reply:
         """Checks the request in full, and does not start it."""
         self._check_ability(body)
-        if isinstance(body, ResponsesBody):
-            body.use(self.stores[tenant])
+        body.attach(self._service.frontend, self._stores[tenant])
         return body.reply(await self._service.prepare(body.generation, tenant), model)
 
     async def answer(self, body: ModelBody, model: str, tenant: int = 0) -> Whole:
@@ -64,5 +75,5 @@ class Routes:
         if body.ability not in (able := abilities(frontend.ready)):
             paths = [path for path, kind in ROUTES.items() if kind.ability in able]
             if "generate" in able and frontend.template is None:
-                paths = ["/v1/completions"]
+                paths = ["/v1/completions", "/api/generate"]
             raise RequestError(f"model: it cannot {body.ability}. It serves {', '.join(paths)}.", "model")

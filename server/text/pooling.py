@@ -24,6 +24,10 @@ def abilities(ready: Ready) -> tuple[Ability, ...]:
     return ("rerank", "classify") if ready.task == "classify" and ready.output_size == 1 else (ready.task,)
 
 
+def unit_length(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+
+
 def sigmoid(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
 
@@ -164,9 +168,7 @@ class Pooler:
         if dimensions in (None, self.ready.output_size):
             return vectors
         short = np.ascontiguousarray(vectors[:, :dimensions])
-        if not self.ready.normalized:
-            return short
-        return short / np.linalg.norm(short, axis=1, keepdims=True).clip(min=1e-12)
+        return unit_length(short) if self.ready.normalized else short
 
     def _limit(self, truncate: int | None, frame: Frame) -> int:
         if truncate is not None and truncate <= frame.size:

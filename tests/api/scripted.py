@@ -110,9 +110,10 @@ class ScriptedEngine:
 
 @contextmanager
 def scripted_server(folder, warm=True, drain_seconds=0, **app_options):
-    """Yields an HTTP client that has the first key, and also `.engine` and `.server`."""
+    """Yields an HTTP client that has the first key, and also `.engine`, `.service` and `.server`."""
     engine = ScriptedEngine()
-    registry = SoleRegistry(Service(engine, EngineConfig(str(folder)), [MODEL, "alias"]))
+    service = Service(engine, EngineConfig(str(folder)), [MODEL, "alias"])
+    registry = SoleRegistry(service)
     server = Server(create_app(registry, KEYS, **app_options), registry, nullcontext(), drain_seconds)
     listener = socket.create_server(("127.0.0.1", 0))
 
@@ -124,7 +125,7 @@ def scripted_server(folder, warm=True, drain_seconds=0, **app_options):
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     with httpx.Client(base_url=url, headers={"authorization": f"Bearer {KEYS[0]}"}, timeout=30) as client:
-        client.engine, client.server = engine, server
+        client.engine, client.service, client.server = engine, service, server
         if warm:
             engine.warm.set()
             eventually(lambda: client.get("/health").is_success)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import ollama
 import openai
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -13,7 +14,7 @@ from transformers import pipeline
 from tailrace import LLM
 from tailrace.server.api.routes import ROUTES
 from tailrace.server.text import limits
-from tests.api.scripted import BODIES
+from tests.api.scripted import BODIES, HELLO
 from tests.clients.isolation import run_isolated
 from tests.servers import running_server
 
@@ -29,7 +30,7 @@ TEXTS = [
     "A windmill has sails.",
     "The miller slept. " * 200,
 ]
-POOLING = {"input": "a", "query": "a", "documents": ["a"]}
+ANY_ROUTE = {"input": "a", "query": "a", "documents": ["a"], "prompt": "a", "messages": HELLO}
 
 
 def served(model):
@@ -99,6 +100,18 @@ def test_a_bad_request_is_refused_by_name(embedder, fields, words):
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
 
 
+def test_ollamas_routes_truncate_unless_told_not_to(embedder):
+    vectors = embed(embedder, TEXTS, truncate=True)
+    with ollama.Client(str(embedder.base_url), headers=dict(embedder.headers)) as client:
+        assert np.array_equal(client.embed(EMBEDDER, TEXTS).embeddings, vectors)
+        assert np.array_equal(client.embeddings(EMBEDDER, TEXTS[0]).embedding, vectors[0])
+        assert client.embed(EMBEDDER, "").embeddings == [] and client.show(EMBEDDER).capabilities == [
+            "embedding"
+        ]
+        with pytest.raises(ollama.ResponseError, match="context length is 256"):
+            client.embed(EMBEDDER, TEXTS, truncate=False)
+
+
 def test_keys_and_metrics_cover_embeddings(embedder):
     def prompt_tokens():
         lines = embedder.get("/metrics").text.splitlines()
@@ -106,18 +119,18 @@ def test_keys_and_metrics_cover_embeddings(embedder):
 
     before = prompt_tokens()
     embed(embedder, ["a b", "c"])
-    assert embedder.post("/v1/embeddings", json=POOLING, headers={"authorization": ""}).status_code == 401
+    assert embedder.post("/v1/embeddings", json=ANY_ROUTE, headers={"authorization": ""}).status_code == 401
     assert prompt_tokens() - before == 7
 
 
 def test_another_route_names_those_that_the_model_serves(embedder, reranker, http):
     for client, paths in (
-        (embedder, ["/v1/embeddings"]),
+        (embedder, ["/v1/embeddings", "/api/embed", "/api/embeddings"]),
         (reranker, ["/v1/rerank", "/v2/rerank", "/rerank", "/classify"]),
-        (http, list(BODIES)),
+        (http, [*BODIES, "/api/chat", "/api/generate"]),
     ):
         for path in ROUTES:
-            reply = client.post(path, json=BODIES.get(path, POOLING))
+            reply = client.post(path, json=BODIES.get(path, ANY_ROUTE))
             if path in paths:
                 assert reply.is_success
             else:

@@ -292,7 +292,7 @@ def test_a_model_without_a_template_opens_on_complete(page):
 
 @pytest.mark.parametrize("template", [None])
 def test_an_embedder_names_the_routes_that_it_serves(blank_page, http, url):
-    frontend = http.server._service.frontend
+    frontend = http.service.frontend
     frontend.ready = replace(frontend.ready, task="embed")
     page = connect(blank_page, url, KEYS[0])
     expect(page.get_by_role("alert")).to_contain_text("/v1/embeddings")

@@ -2,26 +2,26 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tailrace.server.api.protocols.reply import Reply, Whole, write_json
+from tailrace.server.api.protocols.reply import Framing, Reply, Whole, write_json
 from tailrace.server.service.service import Service
 from tailrace.server.text.answer import Event
 from tailrace.server.text.request import Json, RequestError
 
 JSON_TYPE = (b"content-type", b"application/json")
 STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would otherwise hold the stream back
 ]
-KEEP_ALIVE_SECONDS = 5.0  # a stream is never silent for twice this long
+KEEP_ALIVE_SECONDS = 5.0  # a stream is never silent for more than twice this long
 QUICK_ITEMS = 2048  # tokens, logprobs or floats: about a millisecond's work, which needs no thread
 WRITE_BYTES = 256 << 10
+Prepared = tuple[Service, Reply]
 Result = TypeVar("Result")
 
 
@@ -52,16 +52,12 @@ async def send_in_pieces(send: Send, pieces: Iterable[bytes]) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": True})
 
 
-async def disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
 async def while_connected(receive: Receive, work: Awaitable[Result]) -> Result:
     """Cancels the work and raises ClientDisconnect if the client leaves."""
 
     async def watch() -> None:
-        await disconnect(receive)
+        while (await receive())["type"] != "http.disconnect":
+            pass
         deadline.reschedule(0)
 
     try:
@@ -75,9 +71,9 @@ async def while_connected(receive: Receive, work: Awaitable[Result]) -> Result:
         raise ClientDisconnect from None
 
 
-class JsonReply(Response):
+class JsonReply:
     def __init__(self, whole: Whole):
-        self._whole, self.background = whole, None
+        self._whole = whole
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._whole.items <= QUICK_ITEMS:
@@ -91,56 +87,76 @@ class JsonReply(Response):
         await send({"type": "http.response.body", "body": body})
 
 
-class EventStream(Response):
-    """Lets go of the job however the stream ends."""
+class StreamReply:
+    """Starts once the request has passed its checks, so that a refusal has a status of its own.
 
-    def __init__(self, service: Service, reply: Reply):
-        self._service, self._reply, self.background = service, reply, None
-        self._opened = self._silent = False
+    If that takes long, as while a model loads, it starts anyway, and a refusal is its only event.
+    """
+
+    def __init__(self, framing: Framing, model: str, prepared: AbstractAsyncContextManager[Prepared]):
+        self._framing, self._model, self._prepared = framing, model, prepared
+        self._started = self._opened = False
+        self._silent = False  # since the last look
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._service.submit(self._reply.job)
-        watcher = asyncio.create_task(self._watch(receive, send))
+        self._send = send
+        keeper = asyncio.create_task(self._keep_alive())
         try:
-            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-            last = await self._stream(send)
+            last = await while_connected(receive, self._run())
+        except RequestError as error:
+            if not self._started:
+                raise
+            last = self._framing.error(error)
+        except ClientDisconnect:
+            if not self._started:
+                raise
+            return
         finally:
-            watcher.cancel()
-            self._service.release(self._reply.job)
+            keeper.cancel()
         await send({"type": "http.response.body", "body": last})
 
-    async def _stream(self, send: Send) -> bytes:
+    async def _run(self) -> bytes:
         """All that is ready goes out in one write. Returns the last frames."""
-        reply = self._reply
-        try:
-            async for events in self._service.stream(reply.job):
-                if reply.items_in(events) > QUICK_ITEMS:
-                    await send_in_pieces(send, self._frames(events))
-                elif frames := b"".join(self._frames(events)):
-                    self._silent = False
-                    await send({"type": "http.response.body", "body": frames, "more_body": True})
-            return b"".join(reply.closing())
-        except RequestError as error:
-            return b"".join(self._frames([])) + reply.failure(error)
+        async with self._prepared as (service, reply):
+            service.submit(reply.job)
+            try:
+                await self._start()
+                async for events in service.stream(reply.job):
+                    if reply.items_in(events) > QUICK_ITEMS:
+                        await send_in_pieces(self._send, self._frames(reply, events))
+                    elif frames := b"".join(self._frames(reply, events)):
+                        self._silent = False
+                        await self._send({"type": "http.response.body", "body": frames, "more_body": True})
+                return b"".join(reply.closing())
+            except RequestError as error:
+                return b"".join(self._frames(reply, [])) + (
+                    reply.failure(error) or self._framing.error(error)
+                )
+            except asyncio.CancelledError:
+                reply.abandon()
+                raise
+            finally:
+                service.release(reply.job)
 
-    def _frames(self, events: list[Event]) -> Iterator[bytes]:
+    async def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            headers = [(b"content-type", self._framing.content_type), *STREAM_HEADERS]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    def _frames(self, reply: Reply, events: list[Event]) -> Iterator[bytes]:
         if not self._opened:
             self._opened = True
-            yield from self._reply.opening()
+            yield from reply.opening()
         for event in events:
-            yield from self._reply.frames(event)
+            yield from reply.frames(event)
 
-    async def _watch(self, receive: Receive, send: Send) -> None:
+    async def _keep_alive(self) -> None:
         """Proxies cut a silent stream: one in the queue, in a long prefill, or whose text is held back."""
         while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._silent:
+                await self._start()
+                frame = self._framing.keep_alive(self._model)
+                await self._send({"type": "http.response.body", "body": frame, "more_body": True})
             self._silent = True
-            try:
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    await disconnect(receive)
-                break
-            except TimeoutError:
-                if self._silent:
-                    await send(
-                        {"type": "http.response.body", "body": self._reply.keep_alive, "more_body": True}
-                    )
-        self._service.release(self._reply.job)

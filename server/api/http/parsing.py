@@ -32,7 +32,9 @@ def parse(body: bytes, model: type[Model]) -> Model:
 
 async def read(request: Request, model: type[Model]) -> Model:
     # A web page may post other types to any address without asking, and so to a server on localhost.
-    if "json" not in request.headers.get("content-type", "").partition(";")[0].lower():
+    # Ollama's clients do send other types; unlike a browser, they send no origin.
+    is_json = "json" in request.headers.get("content-type", "").partition(";")[0].lower()
+    if not is_json and ("origin" in request.headers or not request.scope["route"].path.startswith("/api/")):
         raise RequestError("The Content-Type header must be application/json.", status=415)
     body = await request.body()
     return parse(body, model) if len(body) < QUICK_BYTES else await asyncio.to_thread(parse, body, model)

@@ -8,12 +8,12 @@ from pydantic import AliasChoices, Field
 from tailrace.server.api.protocols.body import GenerationBody, OutputFormat, Thinking
 from tailrace.server.api.protocols.content import Content, Many, Turn, join
 from tailrace.server.api.protocols.errors import anthropic_error
-from tailrace.server.api.protocols.reply import BlocksReply, named_frame
+from tailrace.server.api.protocols.reply import BlocksReply, Framing, named_frame
 from tailrace.server.api.protocols.tools import ToolFields, read_object
 from tailrace.server.text import limits
 from tailrace.server.text.answer import Block
 from tailrace.server.text.frontend import Job
-from tailrace.server.text.request import Conversation, Fields, Generation, Json, RequestError, Stops
+from tailrace.server.text.request import Conversation, Fields, Generation, Json, Stops
 
 BILLING_HEADER = "x-anthropic-billing-header"  # differs in every request, so it would defeat the prefix cache
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -30,6 +30,10 @@ class OutputConfig(Fields):
 
 
 class MessagesBody(GenerationBody, ToolFields):
+    framing = Framing(
+        keep_alive=lambda model: named_frame({"type": "ping"}),
+        error=lambda error: named_frame(anthropic_error(error)),
+    )
     messages: Many[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
     system: Content = Field([])
     stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
@@ -77,7 +81,6 @@ def content_block(block: Block, text: str) -> Json:
 
 class MessagesReply(BlocksReply):
     id_prefix = "msg_"
-    keep_alive = named_frame({"type": "ping"})
 
     def whole(self) -> Json:
         content = [content_block(block, block.text) for block in self.answer.blocks]
@@ -102,9 +105,6 @@ class MessagesReply(BlocksReply):
     def closing(self) -> Iterable[bytes]:
         yield named_frame({"type": "message_delta", "delta": self._ending(), "usage": self._usage()})
         yield named_frame({"type": "message_stop"})
-
-    def failure(self, error: RequestError) -> bytes:
-        return named_frame(anthropic_error(error))
 
     def _message(self) -> Json:
         head = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}

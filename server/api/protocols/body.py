@@ -13,8 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from tailrace.server.api.protocols.reply import Reply
-from tailrace.server.text.frontend import Job
+from tailrace.server.api.protocols.reply import Framing, Reply
+from tailrace.server.api.protocols.responses.store import ResponseStore
+from tailrace.server.text.frontend import Frontend, Job
 from tailrace.server.text.pooling import Ability
 from tailrace.server.text.request import Constraint, Fields, Generation, Json, Options, RequestError
 
@@ -80,6 +81,7 @@ class GenerationBody(Options, ABC):
 
     model_config = ConfigDict(alias_generator=AliasGenerator(validation_alias=spellings))
     ability: ClassVar[Ability] = "generate"
+    framing: ClassVar[Framing] = Framing()
     model: str | None = None
     stream: bool = False
     max_tokens: TokenLimit = max_tokens_field()
@@ -155,6 +157,9 @@ class GenerationBody(Options, ABC):
             message = "repeat_last_n: penalties cover the whole text (-1) or none of it (0)."
             raise RequestError(message, "repeat_last_n")
         return PENALTIES_OFF if self.repeat_last_n == 0 else {}
+
+    def attach(self, frontend: Frontend, store: ResponseStore) -> None:
+        """Comes before `generation`, for a protocol whose meaning depends on the model or on the past."""
 
     @abstractmethod
     def generation(self) -> Generation: ...

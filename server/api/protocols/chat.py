@@ -1,6 +1,6 @@
 """OpenAI's /v1/chat/completions."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import ClassVar, Literal
 
 from pydantic import AliasChoices, AliasPath, Field
@@ -59,7 +59,7 @@ class ChatBody(ChoicesBody, ChatPrompt):
         return ChatReply(job, model, self.stream_options, self.logprobs or self.n_probs > 0, custom)
 
 
-def token_logprobs(scored: list[Scored], tokenizer: Tokenizer) -> list[Json]:
+def token_logprobs(scored: Sequence[Scored], tokenizer: Tokenizer) -> list[Json]:
     def entry(token: int, logprob: float) -> Json:
         spelling = list(tokenizer.spelling(token))
         return {"token": tokenizer.label(token), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": spelling}

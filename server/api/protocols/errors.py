@@ -31,6 +31,12 @@ def anthropic_error(error: RequestError) -> Json:
     return {"type": "error", "error": {"type": error_type(error), "message": message}}
 
 
+def ollama_error(error: RequestError) -> Json:
+    return {"error": str(error)}
+
+
 def error_response(error: RequestError, path: str) -> JSONResponse:
     shape = anthropic_error if path.startswith("/v1/messages") else openai_error
+    if path.startswith("/api/"):
+        shape = ollama_error
     return JSONResponse(shape(error), error.status, HEADERS.get(error.status))

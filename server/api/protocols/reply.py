@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, NamedTuple
 
 from pydantic_core import to_json
@@ -35,11 +35,18 @@ def named_frame(data: Json) -> bytes:
     return b"event: %b\n%b" % (data["type"].encode(), frame(data))
 
 
+class Framing(NamedTuple):
+    """What a protocol's stream can say without a job. The defaults are OpenAI's."""
+
+    content_type: bytes = b"text/event-stream; charset=utf-8"
+    keep_alive: Callable[[str], bytes] = lambda model: b": keep-alive\n\n"
+    error: Callable[[RequestError], bytes] = lambda error: frame(openai_error(error))
+
+
 class Reply(ABC):
-    """A job in one protocol's words: whole, or as server-sent events."""
+    """A job in one protocol's words: whole, or as a stream."""
 
     id_prefix: str
-    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
 
     def __init__(self, job: Job, model: str):
         self.job, self.model = job, model
@@ -70,8 +77,12 @@ class Reply(ABC):
     def closing(self) -> Iterable[bytes]:
         return ()
 
-    @abstractmethod
-    def failure(self, error: RequestError) -> bytes: ...
+    def failure(self, error: RequestError) -> bytes | None:
+        """For a protocol that ends a stream which has begun otherwise than its Framing says."""
+        return None
+
+    def abandon(self) -> None:  # noqa: B027
+        """The client has left in mid-stream."""
 
 
 class StreamOptions(Fields):
@@ -135,9 +146,6 @@ class ChoicesReply(Reply):
         if self._options.include_usage:
             yield frame(self._head | {"choices": [], "usage": self._usage()})
         yield b"data: [DONE]\n\n"
-
-    def failure(self, error: RequestError) -> bytes:
-        return frame(openai_error(error))
 
     def _usage(self, event: Event | None = None) -> Json:
         """Of the whole job, or of one choice up to `event`."""

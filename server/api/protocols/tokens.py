@@ -11,6 +11,7 @@ from tailrace.server.text.request import Fields, Json, RequestError, TokenIds
 
 
 class TokenizeBody(ChatPrompt):
+    model: str | None = None
     prompt: str | None = None
     messages: Many[Message] = Field([], max_length=limits.MESSAGES)
     add_special_tokens: bool = True
@@ -27,6 +28,7 @@ class TokenizeBody(ChatPrompt):
 
 
 class DetokenizeBody(Fields):
+    model: str | None = None
     tokens: TokenIds = Field(max_length=limits.COUNTED_TOKENS)
 
     def answer(self, frontend: Frontend) -> Json:

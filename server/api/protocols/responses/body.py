@@ -7,6 +7,7 @@ from pydantic import Field, PrivateAttr, TypeAdapter
 from pydantic_core import from_json, to_json
 
 from tailrace.server.api.protocols.body import GenerationBody, OutputFormat, TokenLimit, max_tokens_field
+from tailrace.server.api.protocols.reply import Framing
 from tailrace.server.api.protocols.responses.ids import conversation_digest, digest_in
 from tailrace.server.api.protocols.responses.items import (
     Item,
@@ -16,11 +17,11 @@ from tailrace.server.api.protocols.responses.items import (
     ToolsItem,
     join_turns,
 )
-from tailrace.server.api.protocols.responses.reply import ResponsesReply
+from tailrace.server.api.protocols.responses.reply import ResponsesReply, error_event
 from tailrace.server.api.protocols.responses.store import ResponseStore
 from tailrace.server.api.protocols.tools import ToolFields, offered
 from tailrace.server.text import limits
-from tailrace.server.text.frontend import Job
+from tailrace.server.text.frontend import Frontend, Job
 from tailrace.server.text.request import Conversation, Fields, Generation, Json, RequestError
 
 ITEM: TypeAdapter[Any] = TypeAdapter(Item)
@@ -35,6 +36,7 @@ class Reasoning(Fields):
 
 
 class ResponsesBody(GenerationBody, ToolFields):
+    framing = Framing(error=error_event)
     input: Items = Field([])
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -53,7 +55,7 @@ class ResponsesBody(GenerationBody, ToolFields):
     _digest: str = PrivateAttr()
     _asked: list[bytes] = PrivateAttr()  # the messages, to be stored with the response
 
-    def use(self, store: ResponseStore) -> None:
+    def attach(self, frontend: Frontend, store: ResponseStore) -> None:
         self._store = store
 
     def generation(self) -> Generation:

@@ -15,6 +15,11 @@ from tailrace.server.text.request import Json, RequestError
 ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
 
 
+def error_event(error: RequestError) -> bytes:
+    nested = openai_error(error)
+    return named_frame(nested["error"] | nested | {"type": "error", "sequence_number": 0})
+
+
 def content_part(block: Block, text: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
@@ -82,12 +87,15 @@ class ResponsesReply(BlocksReply):
         response = self._ended({"code": "server_error", "message": str(error)})
         return self._event("failed", response=response, **openai_error(error))
 
+    def abandon(self) -> None:
+        """It is kept all the same, as the client will refer to the items that it saw."""
+        self._ended({"code": "server_error", "message": "The client left."})
+
     def _response(self, status: str) -> Json:
         head = {"id": self.id, "object": "response", "created_at": self.created, "model": self.model}
         return head | {"status": status, "error": None, "output": []} | self._settings
 
     def _ended(self, error: Json | None = None) -> Json:
-        """A stream that its user stopped is kept too, as the client will refer to the items that it saw."""
         usage, cut = self.job.usage, self.answer.finish == "length"
         response = self._response("failed" if error else "incomplete" if cut else "completed") | {
             "error": error,
