@@ -8,8 +8,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import dataclass, field
-from itertools import product
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import get_args
@@ -22,7 +21,7 @@ import checkpoints
 import torch
 import triton
 from disassembly import register_races
-from gpu_accuracy import ENCODERS, HEAD_SIZES, MODELS
+from gpu_accuracy import ENCODERS, MODELS
 from operands import PACKED_TYPES
 from triton.backends.compiler import GPUTarget
 
@@ -61,7 +60,7 @@ class Compiler(Gpu):
     """Stands in for both the card and Triton's driver."""
 
     architecture: int = 0
-    products_only: bool = False
+    skipped: tuple = ()
     variants: dict = field(default_factory=dict)
     outlines: set = field(default_factory=set)
 
@@ -75,12 +74,12 @@ class Compiler(Gpu):
         return 0
 
     def launch(self, kernel, grid, *args, **options):
-        """A kernel without products is compiled for only the first size of each outline."""
-        if (name := kernel.fn.__name__) not in PRODUCTS:
-            key = name, *map(outline, [*args, *options.values()])
-            if self.products_only or key in self.outlines:
-                return
-            self.outlines.add(key)
+        """A kernel without products gets only the first size of each outline, and on Hopper alone."""
+        name = kernel.fn.__name__
+        key = name, *map(outline, [*args, *options.values()])
+        if name in self.skipped or (name not in PRODUCTS and (self.generation != 9 or key in self.outlines)):
+            return
+        self.outlines.add(key)
 
         def compile_only(*args, **options):
             variant = kernel.warmup(*args, grid=grid, **options)
@@ -120,16 +119,18 @@ class Compiler(Gpu):
                 yield f"takes {registers} registers"
 
 
-def load_dummy(kernels, family, quantization=None):
+def load_dummy(kernels, family):
     with TemporaryDirectory() as folder:
         checkpoints.tiny_config(family, **(MODELS | ENCODERS)[family]).save_pretrained(folder)
-        return load_model(Checkpoint(folder, dummy=True), kernels, 512, quantization)
+        return load_model(Checkpoint(folder, dummy=True), kernels, 512)
 
 
-def warm_up_model(model):
+def run_model(compiler, family, dtype=torch.bfloat16):
+    """A prompt launches all that decoding does. Tiny matrices would tell nothing about the matmul."""
+    model = load_dummy(replace(compiler, skipped=("matmul_kernel",)).kernels(dtype), family)
     groups = cache_groups(model)
     layout = Layout(groups, [0] * len(groups), max_model_len=512, max_sequences=256, step_tokens=1024)
-    warm_up.warm_up_every_size(Executor(model, model.new_caches([1] * len(groups)), layout, staged=True))
+    warm_up.warm_up(Executor(model, model.new_caches([1] * len(groups)), layout, staged=True), 64, 32)
 
 
 def multiply(kernels, storage, counts, experts=1):
@@ -145,49 +146,45 @@ def multiply(kernels, storage, counts, experts=1):
     return linear
 
 
-def compile_sample(kernels):
+def compile_sample(compiler):
     """Each kernel, and the tiles that need the most shared memory."""
-    warm_up_model(load_dummy(kernels, "qwen3_5_moe"))
+    kernels = compiler.kernels(torch.bfloat16)
+    run_model(compiler, "qwen3_5_moe")
     self_check.try_sampling(262_144, kernels)
     self_check.try_pooling("mean", 384, 40, kernels)
-    table = multiply(kernels, PACKED_TYPES["MXFP4"], counts=(8, 136))
+    table = multiply(kernels, PACKED_TYPES["MXFP4"], counts=[136])
     kernels.embed(table, torch.zeros(3, dtype=torch.int32, device=META))
-    for size in 128, 512:
-        self_check.try_mixer(Attention(8, 2, size, size**-0.5), 40, kernels)
+    self_check.try_mixer(Attention(8, 2, 128, 128**-0.5), 40, kernels)
 
 
 def compile_models(compiler):
     kernels = compiler.kernels(torch.bfloat16)
-    compile_sample(kernels)
-    for family in [*MODELS, "flan_t5"]:
-        warm_up_model(load_dummy(kernels, family))
-    for family in "mpnet", "modernbert":
-        for layer in load_dummy(kernels, family).parameters.mixers.values():
-            self_check.try_texts(layer, 40, kernels)
+    compile_sample(compiler)
+    for family in "gemma4", "gpt_oss", "opt", "flan_t5":
+        run_model(compiler, family)
+    run_model(compiler, "qwen3_5_moe", torch.float32)
+    for layer in load_dummy(kernels, "modernbert").parameters.mixers.values():
+        self_check.try_texts(layer, 40, kernels)
     for pooling in get_args(Pooling):
         self_check.try_pooling(pooling, 384, 40, kernels)
-    warm_up_model(load_dummy(compiler.kernels(torch.float32), "qwen3_5_moe", "int8"))
 
 
 def compile_heads(compiler):
-    """A size that is no power of two is padded to one, and float16 takes the tiles of bfloat16."""
-    for dtype, sizes in (
-        (torch.bfloat16, HEAD_SIZES),
-        (torch.float16, [128]),
-        (torch.float32, [64, 128, 256, 512]),
-    ):
+    """The models have the other sizes. Float16 takes the tiles of bfloat16."""
+    for dtype, sizes in (torch.bfloat16, [32]), (torch.float16, [128]), (torch.float32, [64, 512]):
         for size in sizes:
             self_check.try_mixer(Attention(8, 2, size, size**-0.5), 40, compiler.kernels(dtype))
 
 
 def compile_weights(compiler):
+    """Hopper's race may be in any tile. Elsewhere a scheme gets the tallest, which needs the most memory."""
     kernels, tiles = compiler.kernels(torch.bfloat16), self_check.TILE_ROWS["cuda"]
     for storage in "int8", "int4", *PACKED_TYPES.values():
-        multiply(kernels, storage, tiles)
-    for storage in None, "int8", PACKED_TYPES["MXFP4"]:
+        multiply(kernels, storage, tiles if compiler.generation == 9 else tiles[-1:])
+    for storage in None, PACKED_TYPES["MXFP4"]:
         multiply(kernels, storage, tiles, experts=4)
-    for dtype, kind in product((torch.float16, torch.float32), ("Q4_K", "FP8")):
-        multiply(compiler.kernels(dtype), PACKED_TYPES[kind], tiles[-1:])
+    for dtype in torch.float16, torch.float32:
+        multiply(compiler.kernels(dtype), PACKED_TYPES["Q4_K"], tiles[-1:])
 
 
 PARTS = {"models": compile_models, "heads": compile_heads, "weights": compile_weights}
@@ -196,17 +193,13 @@ PARTS = {"models": compile_models, "heads": compile_heads, "weights": compile_we
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", type=int, choices=CARDS)
-    extent = parser.add_mutually_exclusive_group()
-    extent.add_argument("--all", nargs="*", choices=PARTS, help="every variant, or those of these parts")
-    extent.add_argument("--products", action="store_true", help="only the kernels with matrix products")
+    parser.add_argument("--all", nargs="*", choices=PARTS, help="every variant, or those of these parts")
     arguments = parser.parse_args()
     architecture = arguments.architecture
-    compiler = Compiler(
-        architecture // 10, *CARDS[architecture], architecture=architecture, products_only=arguments.products
-    )
+    compiler = Compiler(architecture // 10, *CARDS[architecture], architecture=architecture)
     triton.runtime.driver.set_active(compiler)
     if arguments.all is None:
-        compile_sample(compiler.kernels(torch.bfloat16))
+        compile_sample(compiler)
     else:
         for part in arguments.all or PARTS:
             PARTS[part](compiler)

@@ -35,9 +35,7 @@ def test_every_kernel_compiles_for_hopper():
 
 @pytest.mark.parametrize("architecture", ["80", "89", "100", "120"])
 def test_products_compile_and_fit(architecture):
-    compiled = output_of(
-        "tests/gpu/compile_check.py", architecture, "--products", TRITON_DISABLE_LINE_INFO="1"
-    )
+    compiled = output_of("tests/gpu/compile_check.py", architecture, TRITON_DISABLE_LINE_INFO="1")
     assert "attention_kernel chunk_kernel delta_kernel matmul_kernel" in compiled
 
 
