@@ -13,10 +13,11 @@ from tailrace.kernels.interface import (
     Norm,
     Quantization,
 )
+from tailrace.models.calibration import calibrate
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.errors import CheckpointError
 from tailrace.models.model import Model
-from tailrace.models.packing import Progress, pack_matrices, plan_packing, weight_bytes
+from tailrace.models.packing import Packer, Progress, plan_packing, weight_bytes
 from tailrace.models.rotary import Rotary
 from tailrace.models.sharding import Shard, shard_spec
 from tailrace.models.spec import (
@@ -58,20 +59,25 @@ def load_model(
         part: small.vector(part.scales) if part.scales else None for part in find(spec, ExpertsSpec)
     }
     layer_scales = {layer: checkpoint.read(layer.scale).item() for layer in spec.stack.layers if layer.scale}
-    linears = pack_matrices(checkpoint, kernels, plan, progress)
-    if isinstance(spec.head, Projection):
-        linears.setdefault(spec.embedding, linears[spec.head])
+    packer, quantized = Packer(checkpoint, kernels, plan, progress), [key for key in plan if plan[key]]
+    linears = packer.pack_all(key for key in plan if not plan[key])
+    if spec.embedding not in linears and isinstance(spec.head, Projection):
+        linears[spec.embedding] = linears[spec.head]
     all_reduce = shard.all_reduce if shard and shard.size > 1 else None
-    return Model(
-        spec, kernels, Parameters(linears, small.norms, mixers, expert_scales, layer_scales, all_reduce)
-    )
+    parameters = Parameters(linears, small.norms, mixers, expert_scales, layer_scales, all_reduce)
+    if quantized:
+        calibrate(Model(spec, kernels, parameters), quantized, packer.pack, max_positions)
+    return Model(spec, kernels, replace(parameters, linears=linears | packer.pack_all(quantized)))
 
 
 def load_draft(checkpoint: Checkpoint, model: Model) -> Model:
-    """The model at int8. It shares all that int8 leaves as it is, and runs on the same caches."""
+    """The model at int8. It shares all that int8 leaves as it is, and runs on the same caches.
+
+    It is not smoothed: that would run the kernels beside the step loop.
+    """
     planned = plan_packing(replace(model.spec, encoder=None), "int8")
     plan = {projection: kind for projection, kind in planned.items() if kind}
-    linears = model.parameters.linears | pack_matrices(checkpoint, model.kernels, plan)
+    linears = model.parameters.linears | Packer(checkpoint, model.kernels, plan).pack_all(plan)
     return replace(model, parameters=replace(model.parameters, linears=linears))
 
 

@@ -1,8 +1,9 @@
 """Decides the form that each matrix takes in memory, and has a back end pack it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
+from torch import Tensor
 
 from tailrace.kernels.interface import (
     Kernels,
@@ -11,6 +12,7 @@ from tailrace.kernels.interface import (
     Quantization,
 )
 from tailrace.kernels.interface.quantize import INT4_GROUP
+from tailrace.models.calibration import smoothing
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.spec import ModelSpec, find
 from tailrace.models.weights import MatrixSpec, Projection
@@ -48,26 +50,39 @@ def plan_packing(spec: ModelSpec, quantization: Quantization | None) -> dict[Pro
     return plan
 
 
-def pack_matrices(
-    checkpoint: Checkpoint,
-    kernels: Kernels,
-    plan: Mapping[Projection, Quantization | None],
-    progress: Progress | None = None,
-) -> dict[Projection, Linear]:
-    """Largest first: a matrix is in memory twice while it is packed, which is free while there is room."""
-    linears = {}
-    done, total = 0, sum(projection.parameters for projection in plan)
-    for projection in sorted(plan, key=lambda projection: -projection.matrices[0].parameters):
-        matrices = (read_matrix(checkpoint, matrix) for matrix in projection.matrices)
-        count = len(projection.matrices)
-        linears[projection] = kernels.pack(matrices, projection.activation, plan[projection], count)
-        done += projection.parameters
-        if progress:
-            progress(done / total)
-    checkpoint.tensors.close()
-    return linears
+class Packer:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        plan: Mapping[Projection, Quantization | None],
+        progress: Progress | None = None,
+    ):
+        self._checkpoint, self._kernels, self._plan, self._progress = checkpoint, kernels, plan, progress
+        self._done, self._total = 0, sum(projection.parameters for projection in plan)
+        self._linears: dict[Projection, Linear] = {}
+
+    def pack(self, projection: Projection, input_squares: Tensor | None = None) -> Linear:
+        """Only once for each. With the mean square of each input, it is smoothed for quantization."""
+        if projection not in self._linears:
+            matrices = (read_matrix(self._checkpoint, spec, input_squares) for spec in projection.matrices)
+            self._linears[projection] = self._kernels.pack(
+                matrices, projection.activation, self._plan[projection], len(projection.matrices)
+            )
+            self._done += projection.parameters
+            if self._progress:
+                self._progress(self._done / self._total)
+        return self._linears[projection]
+
+    def pack_all(self, projections: Iterable[Projection]) -> dict[Projection, Linear]:
+        """Largest first: packing may hold a matrix twice, which is free while there is room."""
+        by_size = sorted(projections, key=lambda projection: -projection.matrices[0].parameters)
+        linears = {projection: self.pack(projection) for projection in by_size}
+        self._checkpoint.tensors.close()
+        return linears
 
 
-def read_matrix(checkpoint: Checkpoint, spec: MatrixSpec) -> Matrix:
+def read_matrix(checkpoint: Checkpoint, spec: MatrixSpec, input_squares: Tensor | None = None) -> Matrix:
     bias = torch.cat([checkpoint.read(bias).flatten() for bias in spec.biases]) if spec.biases else None
-    return Matrix([checkpoint.band(weight) for weight in spec.bands], bias)
+    bands = [checkpoint.band(weight) for weight in spec.bands]
+    return Matrix(bands, bias, None if input_squares is None else smoothing(input_squares, bands))

@@ -44,3 +44,8 @@ def mxfp4(tmp_path_factory):
             tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = blocks, scales
             widened[name] = convert_moe_packed_tensors(blocks, scales).float()
     return packed, plain
+
+
+@pytest.fixture
+def unsmoothed(monkeypatch):
+    monkeypatch.setattr("tailrace.models.loader.calibrate", lambda *arguments: None)

@@ -54,7 +54,7 @@ def test_a_usual_layer_is_seven_operations(saved, monkeypatch):
     assert calls == {"add_norm": 2 * 2 + 1, "linear": 2 * 4 + 1, "attention": 2}
 
 
-def test_quantization_spares_the_embedding_and_routers_and_keeps_the_head_at_8_bits(edited):
+def test_quantization_spares_the_embedding_and_routers_and_keeps_the_head_at_8_bits(edited, unsmoothed):
     folder = edited("qwen3_moe", tie_word_embeddings=True)
     plain, int8, int4 = (load(folder, dummy=True, quantization=kind) for kind in (None, "int8", "int4"))
 
@@ -68,7 +68,7 @@ def test_quantization_spares_the_embedding_and_routers_and_keeps_the_head_at_8_b
     assert list(map(torch.equal, weights(int4), weights(int8))) == [True, True, True, False]
 
 
-def test_the_draft_is_the_int8_model_and_shares_the_rest(saved):
+def test_the_draft_is_the_int8_model_and_shares_the_rest(saved, unsmoothed):
     checkpoint = Checkpoint(saved("gemma4"))
     model = load_model(checkpoint, load(saved("gemma4")).kernels, 512)
     before = logprobs(model)
