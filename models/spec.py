@@ -46,6 +46,7 @@ class AttentionSpec:
     key_norm: NormSpec | None = None
     value_norm: NormSpec | None = None
     wide_norms: tuple[WideNorm, WideNorm] | None = None  # of queries and keys
+    query_scales: Projection | None = None  # a table with one factor for each position
     gated: bool = False  # a sigmoid gate multiplies the result
     borrows_from: int | None = None  # the layer whose keys and values this one reads
     source: Projection | None = None  # makes a cross attention's keys and values of the encoder's result

@@ -6,7 +6,17 @@ from functools import cached_property
 
 from torch import Tensor
 
-from tailrace.kernels.interface import Activation, Attention, Batch, DeltaNet, Experts, Kernels, Linear, Norm
+from tailrace.kernels.interface import (
+    IDENTITY,
+    Activation,
+    Attention,
+    Batch,
+    DeltaNet,
+    Experts,
+    Kernels,
+    Linear,
+    Norm,
+)
 from tailrace.models.spec import (
     AttentionSpec,
     Block,
@@ -155,6 +165,10 @@ class Stack:
                 normed.append(self.norm(qkv[:, :width], wide.norm)[:, wide.kept])
                 qkv = qkv[:, width:]
             qkv = self.kernels.join([*normed, qkv])
+        if spec.query_scales:
+            width = spec.heads * spec.head_size
+            scales = self.kernels.embed(self.parameters.linears[spec.query_scales], self.batch.positions)
+            qkv = self.kernels.join([self.kernels.gate(qkv[:, :width], scales, IDENTITY), qkv[:, width:]])
         y = self.kernels.attention(qkv, mixer, self.caches.get(spec), self.batch)
         return self.linear(self.kernels.gate(y, gate, SIGMOID) if spec.gated else y, spec.output)
 

@@ -41,6 +41,19 @@ FAMILIES = {
         | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
     },
     "mistral": DENSE | {"sliding_window": WINDOW},
+    "ministral3": DENSE
+    | {
+        "head_dim": 24,
+        "rope_parameters": STRETCHED
+        | {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 16,
+            "llama_4_scaling_beta": 0.3,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
     "qwen2": DENSE | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
     "qwen3": DENSE | {"head_dim": 24, "rope_parameters": STRETCHED | {"rope_type": "yarn"}},
     "smollm3": DENSE | {"no_rope_layer_interval": 2},
@@ -66,6 +79,7 @@ FAMILIES = {
         "logits_scaling": 2.0,
     },
     "gpt_neox": SHAPE | {"hidden_size": 96, "intermediate_size": 88},
+    "gemma": DENSE | {"head_dim": 24, "hidden_act": "gelu"},
     "gemma2": DENSE
     | MIXED
     | {
@@ -106,6 +120,8 @@ FAMILIES = {
     },
     "gemma4_unified": GEMMA4 | {"model_type": "gemma4_unified_text"},
     "mixtral": DENSE | {"num_local_experts": 5},
+    "granitemoe": DENSE | {"num_local_experts": 5, "residual_multiplier": 0.4, "attention_multiplier": 0.1},
+    "qwen2_moe": DENSE | EXPERTS | {"mlp_only_layers": [0], "shared_expert_intermediate_size": 36},
     "qwen3_moe": DENSE | EXPERTS | {"mlp_only_layers": [0]},
     "gpt_oss": DENSE
     | MIXED
@@ -117,6 +133,7 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "rope_parameters": STRETCHED | {"rope_type": "yarn", "truncate": False},
     },
+    "qwen3_next": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 36},
     "qwen3_5": HYBRID | {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": HYBRID
     | EXPERTS

@@ -213,9 +213,10 @@ class Family:
             self._rotaries[kind] = read_rotary(self.config, kind, head_size)
         return self._rotaries[kind]
 
-    def mlp(self, index: int, size: int) -> MlpSpec:
-        up = self.bands(index, self.names.up, (size, size) if self.gated else (size,))
-        down = self.module(index, self.names.down, self.hidden, size)
+    def mlp(self, index: int, size: int, names: Names | None = None) -> MlpSpec:
+        names = names or self.names
+        up = self.bands(index, names.up, (size, size) if self.gated else (size,))
+        down = self.module(index, names.down, self.hidden, size)
         return MlpSpec(
             Projection((fuse(up),), replace(self.activation(), gated=self.gated)), Projection((down,))
         )

@@ -1,6 +1,9 @@
 """Dense families with rotary positions."""
 
 from dataclasses import replace
+from functools import cached_property
+
+import torch
 
 from tailrace.models.families.base import Family, Names, scaled, with_bias
 from tailrace.models.rotary import Rotary
@@ -12,6 +15,22 @@ WINDOWED = ("full_attention", "sliding_attention")
 
 class Mistral(Family):
     layer_types = WINDOWED
+
+
+class Ministral3(Mistral):
+    """Queries grow with the logarithm of their position, in steps of the original context."""
+
+    def attention(self, index: int) -> AttentionSpec:
+        return replace(super().attention(index), query_scales=self.query_scales)
+
+    @cached_property
+    def query_scales(self) -> Projection | None:
+        rope = self.config.rope_parameters
+        if not (beta := rope.get("llama_4_scaling_beta")):
+            return None
+        steps = torch.arange(self.max_positions())[:, None] // rope["original_max_position_embeddings"]
+        table = Weight(None, tuple(steps.shape)).then(lambda ones: ones + beta * steps.log1p())
+        return Projection((MatrixSpec((table,)),), narrowest="float")
 
 
 class Qwen2(Family):

@@ -7,10 +7,14 @@ import torch
 from tailrace.kernels.interface import Activation
 from tailrace.kernels.interface.quantize import MXFP4_GROUP
 from tailrace.models.errors import CheckpointError
-from tailrace.models.families.base import Family
-from tailrace.models.families.dense import Mistral, Qwen3
+from tailrace.models.families.base import Family, Names
+from tailrace.models.families.dense import Granite, Mistral, Qwen2, Qwen3
 from tailrace.models.spec import AttentionSpec, Body, ExpertsSpec
 from tailrace.models.weights import MatrixSpec, Projection, Weight, fuse
+
+SHARED_EXPERT = Names(
+    up=("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"), down="mlp.shared_expert.down_proj"
+)
 
 
 def read_experts(
@@ -21,17 +25,20 @@ def read_experts(
     module: str = "mlp.experts",
     router: str = "mlp.gate",
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    stacked: tuple[str, str] = ("gate_up_proj", "down_proj"),
 ) -> ExpertsSpec:
     """Experts are stored one by one under `names`, or all in two stacked tensors."""
-    count, hidden, module = family.config.num_experts, family.hidden, family.at(index, module)
+    count = family.option("num_local_experts", None) or family.config.num_experts
+    hidden, module = family.hidden, family.at(index, module)
+    all_ups, all_downs = (f"{module}.{name}" for name in stacked)
     if not 0 < top_k <= count:
         raise CheckpointError(f"config.json routes each token to {top_k} of {count} experts.")
     ups, downs = [], []
     for expert in range(count):
-        if f"{module}.gate_up_proj" in family.stored:
-            up = MatrixSpec((Weight(f"{module}.gate_up_proj", (count, 2 * size, hidden), expert),))
+        if all_ups in family.stored:
+            up = MatrixSpec((Weight(all_ups, (count, 2 * size, hidden), expert),))
             ups.append(fuse(up.split(size, size)))
-            downs.append(MatrixSpec((Weight(f"{module}.down_proj", (count, hidden, size), expert),)))
+            downs.append(MatrixSpec((Weight(all_downs, (count, hidden, size), expert),)))
         else:
             ups.append(fuse(family.matrix(f"{module}.{expert}.{name}", size, hidden) for name in names[:2]))
             downs.append(family.matrix(f"{module}.{expert}.{names[2]}", hidden, size))
@@ -52,13 +59,41 @@ class Mixtral(Mistral):
         )
 
 
-class Qwen3Moe(Qwen3):
+class GraniteMoe(Granite):
+    def feed_forward(self, index: int) -> Body:
+        size, top_k, module = (
+            self.config.intermediate_size,
+            self.config.num_experts_per_tok,
+            "block_sparse_moe",
+        )
+        if self.at(index, f"{module}.router.layer.weight") not in self.stored:  # as transformers holds them
+            return read_experts(self, index, size, top_k, f"{module}.experts", f"{module}.router")
+        stacked = ("input_linear.weight", "output_linear.weight")
+        return read_experts(self, index, size, top_k, module, f"{module}.router.layer", stacked=stacked)
+
+
+class QwenExperts(Family):
+    """Some layers may be dense, and the others may have an expert that every token takes."""
+
     def feed_forward(self, index: int) -> Body:
         config = self.config
-        if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        if index in self.option("mlp_only_layers", ()) or (index + 1) % self.option("decoder_sparse_step", 1):
             return super().feed_forward(index)
         experts = read_experts(self, index, config.moe_intermediate_size, config.num_experts_per_tok)
-        return replace(experts, renormalize=config.norm_topk_prob)
+        experts = replace(experts, renormalize=self.option("norm_topk_prob", True))
+        if not (size := self.option("shared_expert_intermediate_size", 0)):
+            return experts
+        gate = self.table(self.at(index, "mlp.shared_expert_gate"), 1, self.hidden)
+        return replace(experts, shared=(self.mlp(index, size, SHARED_EXPERT), gate))
+
+
+class Qwen2Moe(QwenExperts, Qwen2):
+    def biased(self, name: str) -> bool:
+        return self.config.qkv_bias and super().biased(name)
+
+
+class Qwen3Moe(QwenExperts, Qwen3):
+    pass
 
 
 class GptOss(Mistral):

@@ -1,4 +1,4 @@
-"""Gemma 2, 3 and 4: a norm on both sides of every block, and windowed layers between full ones."""
+"""Gemma. From the second on, a norm on both sides of every block, and windowed layers between full ones."""
 
 import re
 from collections.abc import Container
@@ -25,14 +25,17 @@ from tailrace.models.weights import MatrixSpec, Projection, Weight
 
 
 class Gemma(Family):
-    activation_key = "hidden_activation"
-    layer_types = WINDOWED
     norm_offset = 1.0
 
     def stack(self) -> StackSpec:
         if self.mask == "causal":
             self.require("use_bidirectional_attention", False, "vision")
         return replace(super().stack(), embedding_scale=self.hidden**0.5)
+
+
+class Sandwiched(Gemma):
+    activation_key = "hidden_activation"
+    layer_types = WINDOWED
 
     def language_head(self) -> Projection:
         cap = self.config.final_logit_softcapping
@@ -54,13 +57,13 @@ class Gemma(Family):
         return Block(body, self.norm(self.at(index, before)), self.norm(self.at(index, after)))
 
 
-class Gemma2(Gemma):
+class Gemma2(Sandwiched):
     def attention(self, index: int) -> AttentionSpec:
         scale = self.config.query_pre_attn_scalar**-0.5
         return replace(super().attention(index), scale=scale, soft_cap=self.config.attn_logit_softcapping)
 
 
-class Gemma3(Gemma):
+class Gemma3(Sandwiched):
     def __init__(self, config: Any, stored: Container[str], folder: Path | None = None):
         super().__init__(config, stored, folder)
         if self.option("use_bidirectional_attention", False):  # as EmbeddingGemma does
@@ -72,7 +75,7 @@ class Gemma3(Gemma):
         )
 
 
-class Gemma4(Gemma):
+class Gemma4(Sandwiched):
     norm_offset = 0.0
 
     def stack(self) -> StackSpec:

@@ -1,9 +1,11 @@
-"""Qwen3.5: Gated DeltaNet layers between gated attention layers."""
+"""Qwen3-Next and Qwen3.5: Gated DeltaNet layers between gated attention layers."""
 
 from dataclasses import replace
+from itertools import accumulate, pairwise
+from operator import itemgetter
 
-from tailrace.models.families.base import Family, Names
-from tailrace.models.families.experts import read_experts
+from tailrace.models.families.base import Family
+from tailrace.models.families.experts import QwenExperts
 from tailrace.models.spec import AttentionSpec, Body, DeltaNetSpec, NormSpec
 from tailrace.models.weights import MatrixSpec, Projection, Weight, fuse
 
@@ -36,19 +38,10 @@ class Qwen35(Family):
         keys, values = key_heads * key_size, value_heads * value_size
         channels = (keys, keys, values)
 
-        def projection(name: str, *rows: int) -> list[MatrixSpec]:
-            return self.bands(index, (f"linear_attn.in_proj_{name}",), rows)
-
-        bands = [
-            *projection("z", values),
-            *projection("qkv", *channels),
-            *projection("b", value_heads),
-            *projection("a", value_heads),
-        ]
         taps = Weight(f"{module}.conv1d.weight", (sum(channels), 1, config.linear_conv_kernel_dim))
         convolution = MatrixSpec((taps.then(lambda stored: stored[:, 0]),)).split(*channels)
         return DeltaNetSpec(
-            Projection((fuse(bands),)),
+            Projection((fuse(self.delta_net_inputs(index, keys, values)),)),
             self.linear(f"{module}.out_proj", self.hidden, values),
             key_heads,
             value_heads,
@@ -61,14 +54,30 @@ class Qwen35(Family):
             norm=NormSpec(Weight(f"{module}.norm.weight", (value_size,)), config.rms_norm_eps),
         )
 
+    def delta_net_inputs(self, index: int, keys: int, values: int) -> list[MatrixSpec]:
+        heads = self.config.linear_num_value_heads
+        parts = {"z": (values,), "qkv": (keys, keys, values), "b": (heads,), "a": (heads,)}
+        return [
+            band
+            for name, rows in parts.items()
+            for band in self.bands(index, (f"linear_attn.in_proj_{name}",), rows)
+        ]
 
-class Qwen35Moe(Qwen35):
-    names = Names(
-        up=("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"), down="mlp.shared_expert.down_proj"
-    )
 
-    def feed_forward(self, index: int) -> Body:
-        config = self.config
-        experts = read_experts(self, index, config.moe_intermediate_size, config.num_experts_per_tok)
-        gate = self.table(self.at(index, "mlp.shared_expert_gate"), 1, self.hidden)
-        return replace(experts, shared=(self.mlp(index, config.shared_expert_intermediate_size), gate))
+class Qwen35Moe(QwenExperts, Qwen35):
+    pass
+
+
+class Qwen3Next(Qwen35Moe):
+    def delta_net_inputs(self, index: int, keys: int, values: int) -> list[MatrixSpec]:
+        """Each key head's rows lie together."""
+        heads, value_heads = self.config.linear_num_key_heads, self.config.linear_num_value_heads
+
+        def by_head(name: str, *rows: int) -> list[MatrixSpec]:
+            (whole,) = self.bands(index, (f"linear_attn.in_proj_{name}",), (sum(rows),))
+            grouped = whole.rows(lambda weight: weight.unflatten(0, (heads, -1)))
+            bounds = pairwise(accumulate((count // heads for count in rows), initial=0))
+            return [grouped.rows(itemgetter((slice(None), slice(*bound)))) for bound in bounds]
+
+        *qkv, gate = by_head("qkvz", keys, keys, values, values)
+        return [gate, *qkv, *by_head("ba", value_heads, value_heads)]

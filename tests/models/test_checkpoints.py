@@ -183,14 +183,20 @@ QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_head
         ("gemma3", "gemma3", VISION),
         ("gemma4", "gemma4", VISION | {"num_key_value_heads": 2, "position_embedding_size": 16}),
         ("mistral3", "mistral", VISION),
+        ("mistral3", "ministral3", VISION),
+        ("qwen3_vl", "qwen3", QWEN_VISION | {"deepstack_visual_indexes": [0]}),
         ("qwen3_5", "qwen3_5", QWEN_VISION),
         ("qwen3_5_moe", "qwen3_5_moe", QWEN_VISION),
     ],
 )
 def test_text_part_of_a_multimodal_checkpoint(tmp_path, model_type, family, vision):
-    config = transformers.AutoConfig.for_model(
-        model_type, text_config=tiny_config(family), vision_config=dict(vision)
-    )
+    text = tiny_config(family)
+    if model_type == "qwen3_vl":
+        sections = {"mrope_section": [4, 4, 4], "mrope_interleaved": True}
+        text = tiny_config(
+            family, model_type="qwen3_vl_text", rope_parameters=text.rope_parameters | sections
+        )
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=dict(vision))
     model = randomize(
         transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     )
