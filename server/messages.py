@@ -44,6 +44,7 @@ class Sampling:
     repetition_penalty: float = 1.0  # over prompt and output
     presence_penalty: float = 0.0  # over output
     frequency_penalty: float = 0.0  # over output
+    penalty_window: int | None = None  # those three see only the last so many tokens
     no_repeat_ngram_size: int = 0  # no run of this many tokens comes twice in prompt and output; 0 is off
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0  # the front end draws one for unseeded requests

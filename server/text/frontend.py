@@ -211,6 +211,7 @@ class Frontend:
             top_k=sampling.top_k if 0 < sampling.top_k < self.ready.vocab_size else 0,
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
+            penalty_window=None if options.repeat_last_n < 0 else options.repeat_last_n,
             logit_bias=tuple(options.logit_bias.items()),
             seed=random.getrandbits(63) if options.seed is None else options.seed % 2**63,
         )

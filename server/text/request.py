@@ -121,6 +121,7 @@ class Options(Fields):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     no_repeat_ngram_size: int | None = Field(None, ge=0, le=64)
+    repeat_last_n: int = Field(-1, ge=-1, lt=2**31)  # the tokens that the penalties see; -1 is all
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=limits.TOKEN_IDS, fail_fast=True
     )

@@ -42,7 +42,7 @@ def test_llama_cpps_sampling_fields(http, path):
     endless = sent(http, path, max_tokens=-1, repeat_penalty=1.5, logit_bias=[[40, False], [41, 2]])
     assert len(endless.prompt) + endless.max_tokens == CONTEXT
     assert (endless.sampling.repetition_penalty, endless.sampling.logit_bias) == (1.5, ((40, -100), (41, 2)))
-    assert sent(http, path, repeat_penalty=1.5, repeat_last_n=0).sampling.repetition_penalty == 1
+    assert sent(http, path, repeat_penalty=1.5, repeat_last_n=64).sampling.penalty_window == 64
     assert sent(http, path, seed=-1).sampling.seed != sent(http, path, seed=-1).sampling.seed
 
 

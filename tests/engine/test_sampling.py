@@ -47,6 +47,25 @@ def test_penalties_and_bias_choose_the_token_and_leave_logprobs_raw(llama, engin
     assert reply.tokens.count(20) > 2
 
 
+@pytest.mark.parametrize("window", [0, 1, 9, 1000])
+def test_penalties_see_only_their_window(llama, engine, window):
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.7, "frequency_penalty": 0.9}
+    tokens = generate(
+        engine, 40, Sampling(0, **penalties, penalty_window=window, logit_bias=((20, 9.0),))
+    ).tokens
+    text = [*PROMPT, *tokens]
+    with torch.no_grad():
+        logits = reference_model(llama)(torch.tensor([text])).logits[0]
+    for end, row in enumerate(logits[len(PROMPT) - 1 : -1], len(PROMPT)):
+        start = max(end - window, 0)
+        for seen in set(text[start:end]):
+            row[seen] = row[seen] / 1.3 if row[seen] > 0 else row[seen] * 1.3
+        for seen, count in Counter(text[max(start, len(PROMPT)) : end]).items():
+            row[seen] -= 0.7 + 0.9 * count
+        row[20] += 9
+        assert text[end] == row.argmax()
+
+
 def test_the_repetition_penalty_is_that_of_transformers(llama, engine):
     options = {"repetition_penalty": 1.15, "max_new_tokens": 80, "do_sample": False, "eos_token_id": None}
     expected = reference_model(llama).generate(torch.tensor([PROMPT]), **options)[0, len(PROMPT) :]

@@ -19,7 +19,6 @@ from tailrace.server.text.frontend import Frontend, Job
 from tailrace.server.text.pooling import Ability
 from tailrace.server.text.request import Constraint, Fields, Generation, Json, Options, RequestError
 
-PENALTIES_OFF = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 LLAMA_CPP_NAMES = {"repetition_penalty": "repeat_penalty", "n": "n_cmpl"}
 # Other servers' names for the fields of `structured_outputs`.
 CONSTRAINT_FIELDS = {
@@ -85,7 +84,6 @@ class GenerationBody(Options, ABC):
     model: str | None = None
     stream: bool = False
     max_tokens: TokenLimit = max_tokens_field()
-    repeat_last_n: int = -1
     grammar: str | None = None
     json_schema: Json | str | None = None
     guided_grammar: str | None = None
@@ -148,15 +146,8 @@ class GenerationBody(Options, ABC):
         field, constraint = constraints.popitem() if constraints else (output_field, None)
         if constraints:
             raise RequestError(f"{field}: cannot be combined with {' or '.join(constraints)}.", field)
-        options = self.model_copy(update={"structured_outputs": constraint} | self._penalties())
+        options = self.model_copy(update={"structured_outputs": constraint})
         return Generation(options, prompts, stream=self.stream, constraint_field=field, **fields)
-
-    def _penalties(self) -> Json:
-        penalized = any(getattr(self, name) not in (None, off) for name, off in PENALTIES_OFF.items())
-        if penalized and self.repeat_last_n > 0:
-            message = "repeat_last_n: penalties cover the whole text (-1) or none of it (0)."
-            raise RequestError(message, "repeat_last_n")
-        return PENALTIES_OFF if self.repeat_last_n == 0 else {}
 
     def attach(self, frontend: Frontend, store: ResponseStore) -> None:
         """Comes before `generation`, for a protocol whose meaning depends on the model or on the past."""

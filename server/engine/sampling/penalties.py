@@ -33,7 +33,7 @@ class Penalties:
         self.sampling = sampling = request.sampling
         self.min_length = len(request.prompt) + request.min_tokens
         self.counts: Counter[int] = Counter()
-        self.counted = len(request.prompt)
+        self.counted = self.prompt_length = len(request.prompt)
 
         stops = np.array(request.stop_token_ids if request.min_tokens else (), np.int32)
         repeated = np.array(request.prompt if sampling.repetition_penalty != 1 else (), np.int32)
@@ -61,11 +61,23 @@ class Penalties:
         edits = self.table[: len(self.named) + len(self.further_slots)].copy()
         for token in drafts:
             self._count(token, -1)
+        if self.sampling.penalty_window is not None:
+            self._keep_to_window(edits, tokens, drafts, self.sampling.penalty_window)
         if banned:
             edits[banned, OFFSET] = BANNED
         if position < self.min_length:
             edits[self.stop_slots, OFFSET] = BANNED
         return edits
+
+    def _keep_to_window(self, edits: np.ndarray, tokens: list[int], drafts: list[int], window: int) -> None:
+        """Penalizes again, from the last `window` tokens alone."""
+        start, sampling = max(len(tokens) + len(drafts) - window, 0), self.sampling
+        recent = np.array(tokens[start:] + drafts[max(start - len(tokens), 0) :], np.int32)
+        output, ids = np.sort(recent[max(self.prompt_length - start, 0) :]), edits[:, TOKEN].astype(np.int32)
+        counts = output.searchsorted(ids, "right") - output.searchsorted(ids)
+        edits[:, DIVISOR] = np.where(np.isin(ids, recent), sampling.repetition_penalty, 1)
+        edits[:, OFFSET] = -sampling.presence_penalty * (counts > 0) - sampling.frequency_penalty * counts
+        edits[: len(self.first), OFFSET] += self.first[:, OFFSET]
 
     def _count(self, token: int, change: int) -> int:
         """Returns the token's slot in the table."""
