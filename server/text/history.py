@@ -45,7 +45,11 @@ def standardize(messages: Sequence[Json]) -> list[Json]:
         if message["role"] == "tool":
             message["tool_call_id"] = answered = message.get("tool_call_id") or ""
             if unanswered:
-                answered = answered if answered in unanswered else next(iter(unanswered))
+                if answered not in unanswered:  # Ollama's results have only their tool's name
+                    names = {
+                        key: open_calls[-1]["function"]["name"] for key, open_calls in unanswered.items()
+                    }
+                    answered = min(names, key=lambda key: names[key] != message.get("name"))
                 call = unanswered[answered].pop()
                 message |= {"tool_call_id": answered, "name": call["function"]["name"]}
                 if not unanswered[answered]:
