@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 
 from tailrace.kernels.interface import Activation
-from tailrace.kernels.interface.quantize import MXFP4_GROUP
 from tailrace.models.errors import CheckpointError
 from tailrace.models.families.base import Family, Names
 from tailrace.models.families.dense import Granite, Mistral, Qwen2, Qwen3
@@ -116,15 +115,11 @@ class GptOss(Mistral):
         )
 
     def stacked(self, name: str, outputs: int, inputs: int) -> tuple[MatrixSpec, ...]:
-        count, groups = self.config.num_experts, inputs // MXFP4_GROUP
-        packed = self.option("quantization_config", {}).get("quant_method") == "mxfp4"
-
-        def matrix(expert: int) -> MatrixSpec:
-            biases = (Weight(f"{name}_bias", (count, outputs), expert),)
-            if not packed:
-                return MatrixSpec((Weight(name, (count, inputs, outputs), expert, torch.t),), biases)
-            codes = Weight(f"{name}_blocks", (count, outputs, groups, MXFP4_GROUP // 2), expert)
-            exponents = Weight(f"{name}_scales", (count, outputs, groups), expert)
-            return MatrixSpec((codes.then(lambda blocks: blocks.flatten(1)),), biases, (exponents,))
-
-        return tuple(map(matrix, range(count)))
+        count = self.config.num_experts
+        return tuple(
+            MatrixSpec(
+                (Weight(name, (count, inputs, outputs), expert, torch.t),),
+                (Weight(f"{name}_bias", (count, outputs), expert),),
+            )
+            for expert in range(count)
+        )
