@@ -59,6 +59,8 @@ class Runner:
         self.sampler = Sampler(
             self.kernels, executor.model.spec.vocab_size, executor.logit_rows, executor.inputs.staged
         )
+        if executor.decoder.result is not None:
+            self.sampler.record(executor.decoder.result)
         groups = enumerate(executor.layout.groups)
         self.shared_group = next((index for index, group in groups if group.kind == "full"), 0)
         self.sampled: Tensor  # the last step's tokens, on the device

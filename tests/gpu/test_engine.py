@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from tailrace.kernels.interface import IDENTITY, Experts, Linear
 from tailrace.kernels.triton import TritonKernels
 from tailrace.kernels.triton.gpu import Gpu
+from tailrace.server.engine.runner import Runner
 from tailrace.server.engine.startup import self_check
 from tailrace.server.engine.startup.warm_up import warm_up_every_size
 from tailrace.server.messages import EngineError, Request, Sampling
@@ -136,3 +137,28 @@ def test_the_start_up_check_launches_every_tile(monkeypatch, card):
         x = self_check.noise(kernels, rows, 2880)
         kernels.linear(x, linear), kernels.experts(x, x[:, :32].float(), experts)
     assert len(tried) >= 5 and tiles == tried
+
+
+def test_head_and_sampler_run_from_recordings(llama, monkeypatch):
+    engine, requests = start(llama, pipelined=True, backend="reference"), mixed_requests(6, max_tokens=6)
+    expected, runner, outside = run(engine, requests), engine.runner, []
+    kernels, record = runner.kernels, type(runner.kernels).record
+
+    def note(operation):
+        return lambda *args, **options: outside.append(operation) or operation(*args, **options)
+
+    def unnoted(step):
+        def replay(*counts):
+            before, result = len(outside), record(kernels, step)(*counts)
+            del outside[before:]
+            return result
+
+        return replay
+
+    monkeypatch.setattr(kernels, "record", unnoted)
+    for name in "linear", "sample":
+        monkeypatch.setattr(kernels, name, note(getattr(kernels, name)))
+    runner.executor.record()
+    engine.runner = Runner(runner.executor, runner.ranks)  # only a GPU makes the logits' buffer as it records
+    replies = run(engine, requests)
+    assert not outside and all(replies[index].tokens == expected[index].tokens for index in expected)

@@ -1,8 +1,10 @@
 """Turns rows of logits into tokens, each row by its own request's rules."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from itertools import product
 from math import ceil
 from typing import NamedTuple
 
@@ -10,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Kernels, SamplingBatch
+from tailrace.kernels.interface import Kernels, Replay, SamplingBatch
+from tailrace.server.engine.recordings import bucket_sizes
 from tailrace.server.engine.request_state import RequestState
 from tailrace.server.engine.sampling.grammar import allows, wait_for_masks
 from tailrace.server.engine.sampling.penalties import TOKEN
@@ -35,6 +38,18 @@ class Sampler:
         self.keys = self.fields.array[:2].reshape(-1).view(np.uint64)
         self.masks = Mirror((rows, ceil(vocab_size / 32)), kernels.device, staged)
         self.batch = cache(self._batch)
+        self.recorded: int | None = None  # the address of the logits that the replays read
+        self.buckets = bucket_sizes(rows)
+        self.replays: dict[tuple[int, bool], Replay] = {}  # by rows, and whether they are constrained
+
+    def record(self, logits: Tensor) -> None:
+        """For a buffer that steps leave their logits in. Padding rows sample what nobody reads."""
+        self.fields.array[-1] = 1  # every row needs a token below its limit
+        self.fields.push()
+        self.recorded = logits.data_ptr()
+        for rows, constrained in product(reversed(self.buckets), (False, True)):
+            step = partial(self.kernels.sample, logits[:rows], self.batch(rows, constrained))
+            self.replays[rows, constrained] = self.kernels.record(step)
 
     def sample(self, logits: Tensor, picks: list[Pick]) -> Tensor:
         """Leaves the logits as they were, so that logprobs are the model's own."""
@@ -43,9 +58,11 @@ class Sampler:
         self.fields.array[2:, :rows] = np.frombuffer(settings, np.int32).reshape(rows, SETTINGS).T
         self.keys[:rows] = [state.noise_key(position) for state, position, _ in picks]
         self.fields.push()
-        batch = self.batch(rows, self._constrain(picks))
+        constrained = self._constrain(picks)
         with self._penalized(logits, picks):
-            return self.kernels.sample(logits, batch)
+            if logits.data_ptr() == self.recorded:
+                return self.replays[self.buckets[bisect_left(self.buckets, rows)], constrained](rows)[:rows]
+            return self.kernels.sample(logits, self.batch(rows, constrained))
 
     def _batch(self, rows: int, constrained: bool) -> SamplingBatch:
         keys = self.fields.tensor[:2].view(-1).view(torch.int64)[:rows]
