@@ -101,6 +101,13 @@ class Abort:
     ids: tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class CoreShare:
+    """So many engines are busy on this machine's cores, this one included."""
+
+    engines: int
+
+
 class Logprobs(NamedTuple):
     """The model's own log-probabilities at one position, before penalties, temperature and filters."""
 
@@ -171,6 +178,20 @@ class Ready:
     output_size: int = 0  # of an embedding, or the number of a classifier's labels
     normalized: bool = False  # embeddings have length 1
     decoder_prompt: tuple[int, ...] = ()  # how each output of an encoder-decoder begins; empty for the others
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What a model will be and take, known before it is loaded. Sizes are on one device."""
+
+    task: Task
+    max_model_len: int
+    device: str  # "cpu" or "cuda"
+    free_bytes: int  # of that device, now
+    fixed_bytes: int  # the weights, the process and its steps
+    draft_bytes: int  # which it can do without
+    least_cache_bytes: int
+    context_bytes: int  # of cache, for one sequence of max_model_len
 
 
 class EngineError(Exception):

@@ -1,6 +1,7 @@
 """The interface on the CPU: each operation becomes stages of a program. Activations are float32."""
 
 from collections.abc import Callable, Iterable, Sequence
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -76,6 +77,9 @@ class CpuKernels(Kernels, Launcher):
 
     def finish_loading(self) -> None:
         torch.set_num_threads(1)  # torch's idle threads spin, and would take cores from ours
+
+    def share_cores(self, engines: int) -> None:
+        self.team.active = ceil(self.team.threads / engines)
 
     def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> None:
         if self.recording:

@@ -135,7 +135,7 @@ class Team:
     """The calling thread and its helpers, which sleep between calls."""
 
     def __init__(self, threads: int):
-        self.threads = threads
+        self.threads = self.active = threads
         self.queues: list[SimpleQueue[Callable[[int], None] | None]] = [
             SimpleQueue() for _ in range(threads - 1)
         ]
@@ -155,7 +155,7 @@ class Team:
     def run(self, stages: np.ndarray, rows: int) -> None:
         count = len(stages) // STAGE.size
         alone = count == 1 and rows == 1  # waking a thread would take longer
-        threads = 1 if alone else self.threads
+        threads = 1 if alone else self.active
         # Counters are new each time, so a helper that wakes late finds only finished stages.
         counters = np.zeros(count * (threads + 1) * PADDING, np.int64)
         entry, scratch = self.entry, self.scratch

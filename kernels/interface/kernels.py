@@ -56,6 +56,9 @@ class Kernels(ABC):
     def finish_loading(self) -> None:  # noqa: B027
         """Called once the weights are packed, before the first step."""
 
+    def share_cores(self, engines: int) -> None:  # noqa: B027
+        """From now on, so many engines want the CPU's cores at once. No result changes."""
+
     @abstractmethod
     def pack(
         self,

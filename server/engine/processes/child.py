@@ -19,6 +19,7 @@ class Assignment(NamedTuple):
     config: EngineConfig
     rank: int = 0
     rendezvous: str = ""  # the file through which the ranks find each other
+    surveyed: tuple[EngineConfig, ...] = ()  # if any, the process only says what these need
 
 
 class Child:

@@ -1,15 +1,25 @@
 """The front end's side of the engine process. Imports no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from threading import Thread
 
 from tailrace.server.engine.processes.child import Assignment, Child
-from tailrace.server.messages import Abort, EngineConfig, PoolRequest, Progress, Ready, Request, Update
+from tailrace.server.messages import (
+    Abort,
+    CoreShare,
+    EngineConfig,
+    Needs,
+    PoolRequest,
+    Progress,
+    Ready,
+    Request,
+    Update,
+)
 
-Outbox = SimpleQueue[list[Request] | PoolRequest | Abort | None]
+Outbox = SimpleQueue[list[Request] | PoolRequest | Abort | CoreShare | None]
 
 
 def deliver(outbox: Outbox, connection: Connection) -> None:
@@ -17,6 +27,16 @@ def deliver(outbox: Outbox, connection: Connection) -> None:
     with suppress(OSError):  # `receive` reports the engine's death
         while (message := outbox.get()) is not None:
             connection.send(message)
+
+
+def survey(configs: Sequence[EngineConfig]) -> list[Needs]:
+    """In a process of its own, since it takes torch. Raises EngineError for a model that cannot run."""
+    child = Child(Assignment(configs[0], surveyed=tuple(configs)))
+    with child.connection:
+        try:
+            return child.receive()
+        finally:
+            child.stop()
 
 
 class EngineHandle:
@@ -31,6 +51,10 @@ class EngineHandle:
     def pid(self) -> int:
         return self._child.process.pid
 
+    @property
+    def was_killed(self) -> bool:
+        return (self._child.process.returncode or 0) < 0
+
     def fileno(self) -> int:
         """Readable whenever `receive` would not wait."""
         return self._child.connection.fileno()
@@ -41,7 +65,7 @@ class EngineHandle:
                 on_progress(message)
         return message
 
-    def send(self, message: list[Request] | PoolRequest | Abort) -> None:
+    def send(self, message: list[Request] | PoolRequest | Abort | CoreShare) -> None:
         self._outbox.put(message)
 
     def receive(self) -> Update:

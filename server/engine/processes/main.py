@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from tailrace.models.errors import CheckpointError
 from tailrace.server.engine.processes.child import Assignment, Child
-from tailrace.server.messages import Abort, EngineError, Progress
+from tailrace.server.messages import Abort, CoreShare, EngineError, Progress
 
 SWITCH_SECONDS = 0.0005  # how long a background thread may keep the step loop from the interpreter
 
@@ -80,6 +80,8 @@ def lead(assignment: Assignment, parent: Parent) -> None:
             message = parent.connection.recv()
             if isinstance(message, Abort):
                 engine.abort(message.ids)
+            elif isinstance(message, CoreShare):
+                loaded.model.kernels.share_cores(message.engines)
             else:
                 for request in message if isinstance(message, list) else [message]:
                     engine.add(request)
@@ -100,6 +102,12 @@ def follow(assignment: Assignment, parent: Parent) -> None:
         ranks.follow(executor)
 
 
+def report_needs(assignment: Assignment, parent: Parent) -> None:
+    from tailrace.server.engine.startup.survey import survey
+
+    parent.send(list(map(survey, assignment.surveyed)))
+
+
 def main() -> None:
     # Ctrl-C and service managers signal the whole group, but the front end decides when to stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -110,7 +118,7 @@ def main() -> None:
     parent = Parent(Connection(int(sys.argv[1])))
     try:
         assignment = parent.connection.recv()
-        (follow if assignment.rank else lead)(assignment, parent)
+        (report_needs if assignment.surveyed else follow if assignment.rank else lead)(assignment, parent)
     except (EngineError, CheckpointError) as error:
         parent.fail(str(error))
     except (EOFError, ConnectionError):

@@ -48,11 +48,16 @@ def speculates(config: EngineConfig, model: Model) -> bool:
     return config.speculation != "off" and not recurrent
 
 
+def wants_draft(config: EngineConfig, device: torch.device) -> bool:
+    """On a GPU no gain has been measured."""
+    plain = not config.quantization and config.tensor_parallel_size == 1
+    return config.speculation == "auto" and plain and device.type != "cuda"
+
+
 def draft_bytes(config: EngineConfig, model: Model) -> int:
-    """What the draft model will take, or 0 if there is to be none. On a GPU no gain has been measured."""
+    """What the draft model will take, or 0 if there is to be none."""
     device = model.kernels.device
-    wanted = config.speculation == "auto" and not config.quantization and config.tensor_parallel_size == 1
-    if not (wanted and speculates(config, model)) or device.type == "cuda":
+    if not (wants_draft(config, device) and speculates(config, model)):
         return 0
     size = weight_bytes(replace(model.spec, encoder=None), model.kernels.dtype, "int8")
     room = free_bytes(config, device) - (config.kv_cache_memory_bytes or 0)
