@@ -27,6 +27,8 @@ class EngineConfig:
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     tensor_parallel_size: int = 1
     enable_prefix_caching: bool = True
+    prompt_cache_dir: str | None = None  # keeps the prefix cache on disk too
+    prompt_cache_bytes: int | None = None  # of that folder, for all the engines that share it
     enforce_eager: bool = False
     speculation: Literal["auto", "ngram", "off"] = "auto"  # "ngram" keeps no draft model
     load_format: Literal["auto", "dummy"] = "auto"  # "dummy" makes random weights, for benchmarks

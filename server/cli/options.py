@@ -60,6 +60,8 @@ FLAGS: dict[str, dict[str, Any]] = {
     "kv_cache_dtype": {"help": "Precision of the cache."},
     "tensor_parallel_size": {"help": "Devices to split the model over. Also -tp.", "min": 1},
     "enable_prefix_caching": {"help": "Compute a prefix that requests share only once."},
+    "prompt_cache_dir": {"help": "Keep computed prompts in this folder, across restarts.", "metavar": "DIR"},
+    "prompt_cache_bytes": {"help": "Size limit of that folder. By default, 10G.", **size()},
     "enforce_eager": {"help": "Do not record and replay steps."},
     "speculation": {"help": "Drafts, which never change the output. ngram keeps no quantized copy."},
     "load_format": {"help": "dummy makes random weights, for benchmarks."},

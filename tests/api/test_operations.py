@@ -61,7 +61,8 @@ def test_keys_and_salts_do_not_share_the_prefix_cache(http):
         http.post("/v1/completions", json={"prompt": "a", "cache_salt": salt}, headers=headers)
     first, again, *others = [request.cache_salt for request in http.engine.requests]
     assert first == again and len({first, *others}) == 3
-    assert [request.tenant for request in http.engine.requests] == [0, 0, 1, 0]
+    tenants = [request.tenant for request in http.engine.requests]
+    assert tenants[0] == tenants[1] == tenants[3] != tenants[2]
 
 
 def test_logs_have_request_ids_but_no_text_or_key(http, caplog):

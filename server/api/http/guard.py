@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Collection, Sequence
+from hashlib import sha256
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -82,14 +83,14 @@ class Guard:
             await self._app(request.scope, replay, send)
 
     def _tenant(self, headers: Headers) -> int:
-        """The number of the request's key."""
+        """A digest of the request's key, since its cached prompts may outlast the list of keys."""
         if not self._keys:
             return 0
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offers = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        for tenant, key in enumerate(self._keys):
+        for key in self._keys:
             if any(hmac.compare_digest(offer.encode("latin-1"), key) for offer in offers):
-                return tenant
+                return int.from_bytes(sha256(key).digest())
         raise RequestError("The API key is missing or wrong.", status=401, code="invalid_api_key")
 
 

@@ -6,6 +6,7 @@ import select
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from threading import Lock, Thread
@@ -22,6 +23,7 @@ class Parent:
     def __init__(self, connection: Connection):
         self.connection = connection
         self.lock = Lock()
+        self.before_exit: Callable[[], None] = lambda: None
         self.poller = select.poll()
         self.poller.register(connection, select.POLLIN)
 
@@ -32,11 +34,13 @@ class Parent:
     def fail(self, message: str) -> NoReturn:
         with suppress(OSError):
             self.send(EngineError(message))
+        self.before_exit()
         os._exit(1)
 
 
-def exit_with_parent() -> None:
+def exit_with_parent(parent: Parent) -> None:
     os.read(0, 1)
+    parent.before_exit()
     os._exit(0)
 
 
@@ -69,6 +73,8 @@ def lead(assignment: Assignment, parent: Parent) -> None:
     engine = (
         PoolingEngine(loaded) if isinstance(loaded.model.spec.head, PoolingSpec) else Engine(loaded, ranks)
     )
+    if isinstance(engine, Engine):
+        parent.before_exit = engine.flush
     parent.send(Progress("Compiling and warming up", 1.0))
     gc.freeze()
     gc.enable()
@@ -112,10 +118,10 @@ def main() -> None:
     # Ctrl-C and service managers signal the whole group, but the front end decides when to stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    Thread(target=exit_with_parent, daemon=True).start()
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.disable()  # imports make many objects and no garbage
     parent = Parent(Connection(int(sys.argv[1])))
+    Thread(target=exit_with_parent, args=(parent,), daemon=True).start()
     try:
         assignment = parent.connection.recv()
         (report_needs if assignment.surveyed else follow if assignment.rank else lead)(assignment, parent)
