@@ -7,6 +7,8 @@ from typing import Any
 
 from tailrace.kernels.interface import PAGE_SIZE
 from tailrace.server.engine.processes.ranks import Ranks
+from tailrace.server.engine.prompt_cache.identity import model_identity
+from tailrace.server.engine.prompt_cache.store import PageStore, open_folder
 from tailrace.server.engine.request_state import RequestState
 from tailrace.server.engine.runner import Runner, ScoreReader, Step
 from tailrace.server.engine.sampling.compiler import GrammarCompiler
@@ -23,6 +25,7 @@ from tailrace.server.messages import (
     Stats,
     Update,
 )
+from tailrace.server.scheduler.disk import DiskTier
 from tailrace.server.scheduler.scheduler import Scheduler
 
 
@@ -31,6 +34,9 @@ class Engine:
         """`pipelined` means staged inputs, padded recordings and two steps in flight, as on a GPU."""
         config, model, spec, ranks = loaded.config, loaded.model, loaded.model.spec, ranks or Ranks()
         self.pipelined = model.kernels.device.type == "cuda" if pipelined is None else pipelined
+        # An encoder's prompt has no prefix to resume from.
+        folder = open_folder(config) if config.prompt_cache_dir and not spec.encoder else None
+        identity = model_identity(loaded) if folder else b""  # at once, while the files are those loaded
         draft_bytes = budget.draft_bytes(config, model)
         executor, self.costs = start_executor(loaded, ranks, self.pipelined, draft_bytes)
         layout = executor.layout
@@ -45,6 +51,10 @@ class Engine:
         self.scheduler = Scheduler[RequestState](
             layout, self.costs, config.enable_prefix_caching, spec.rotary_switch
         )
+        if folder:
+            cache = self.scheduler.cache
+            store = PageStore(folder, identity, executor, cache.pools)
+            self.scheduler.disk = DiskTier(cache, self.costs, store)
         self.runner = Runner(executor, ranks)
         self.drafter = Drafter(loaded, self.scheduler, self.runner, builds_model=draft_bytes > 0)
         self.grammars = GrammarCompiler(config.tokenizer or config.model, self.ready.vocab_size)

@@ -1,0 +1,1 @@
+"""The prompt cache on disk: its keys, its files, and the threads that move pages."""
