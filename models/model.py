@@ -26,14 +26,14 @@ class Model:
         assert isinstance(self.spec.head, Projection)
         return self.kernels.linear(hidden, self.parameters.linears[self.spec.head], float32=True)
 
-    def pool(self, batch: Batch) -> Tensor:
+    def pool(self, batch: Batch, caches: Caches) -> Tensor:
         """One vector for each text of the batch, whose outputs name the first row that each one pools."""
         head, kernels, parameters = self.spec.head, self.kernels, self.parameters
         assert isinstance(head, PoolingSpec) and batch.outputs is not None
         if head.modes in (("first",), ("last",)):  # then no other row needs the last feed-forward
-            x = self.forward(batch, {})
+            x = self.forward(batch, caches)
         else:
-            hidden = self.forward(replace(batch, outputs=None), {})
+            hidden = self.forward(replace(batch, outputs=None), caches)
             pooled = [kernels.pool(hidden, mode, batch.outputs, batch.starts[1:]) for mode in head.modes]
             x = kernels.join(pooled) if len(pooled) > 1 else pooled[0]
         for layer in head.layers:

@@ -139,10 +139,12 @@ def test_pooling_modes_dense_layers_and_prompts(tmp_path, modes, include_prompt)
         ("bert", {"quantization": "int8"}),
         ("mpnet", {"dtype": "bfloat16", "pipelined": True}),
         ("modernbert", {"enforce_eager": True}),
+        ("qwen3", {}),  # whose long texts are cut into chunks
     ],
 )
 def test_a_vector_has_the_same_bits_in_any_batch(tmp_path, family, options):
     save(transformers.AutoModel, family, tmp_path)
+    save_modules(tmp_path, Pooling(72, "lasttoken" if family in DECODERS else "mean"))
     engine, rng = (
         start(tmp_path, max_num_batched_tokens=100, max_num_seqs=7, **options),
         np.random.default_rng(0),

@@ -1,6 +1,7 @@
 """From a config to a loaded model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -47,7 +48,7 @@ def load(
         )
     length = context_length(config, checkpoint.spec)
     device = open_device(config, ranks.rank)
-    kernels = open_kernels(config, device, checkpoint.dtype)
+    kernels = open_kernels(with_attention_precision(config, checkpoint), device, checkpoint.dtype)
     free = free_bytes(config, device)  # before any rank loads: they wait for each other to join
     model = load_model(
         checkpoint,
@@ -64,6 +65,15 @@ def load(
         check_kernels(kernels, model, config.quantization)
     kernels.finish_loading()
     return LoadedModel(config, checkpoint, model, length)
+
+
+def with_attention_precision(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
+    """Encoders come in float32. Once quantized, they would spend a quarter of their time attending in it."""
+    encodes = checkpoint.spec.encoder or isinstance(checkpoint.spec.head, PoolingSpec)
+    unchosen = config.dtype == config.kv_cache_dtype == "auto" and backend_name(config) == "cpu"
+    if config.quantization and encodes and unchosen and checkpoint.dtype == torch.float32:
+        return replace(config, kv_cache_dtype="bfloat16")
+    return config
 
 
 def context_length(config: EngineConfig, spec: ModelSpec) -> int:
