@@ -32,17 +32,16 @@ class Server:
 
 
 @contextmanager
-def running_server(model, *flags, env=None, wait=True):
+def running_server(*arguments, env=None, wait=True):
     with tempfile.NamedTemporaryFile() as log:
         command = [
             sys.executable,
             "-m",
             "tailrace",
             "serve",
-            model,
             "--port=0",
             "--shutdown-timeout=0",
-            *flags,
+            *arguments,
         ]
         process = subprocess.Popen(
             list(map(str, command)), stdout=log, stderr=log, env=os.environ | (env or {})

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tailrace.server.cli.options import with_engine_options
-from tailrace.server.cli.serve import prepare_process
+from tailrace.server.cli.serve import download, prepare_process
 from tailrace.server.service.choice import ModelChoice
 from tailrace.server.service.progress import loading_progress
 
@@ -21,7 +21,8 @@ def batch(
     ] = False,
 ) -> None:
     """Run a file of requests. Run it again to resume, and to retry the lines that failed."""
-    prepare_process(choice)
+    config = download(choice)
+    prepare_process()
     import asyncio
 
     from rich.console import Console
@@ -47,7 +48,7 @@ def batch(
                     console.print(result.error)
 
     try:
-        lines, digest = list(read_requests(requests)), model_digest(choice.download())
+        lines, digest = list(read_requests(requests)), model_digest(config)
         with Results.open(results) as saved:
             if not mix_models:
                 saved.check_model(choice.model, digest)

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tailrace.server.cli.options import with_engine_options
-from tailrace.server.cli.serve import prepare_process
+from tailrace.server.cli.options import NO_MODEL, with_engine_options
+from tailrace.server.cli.serve import download, prepare_process
 from tailrace.server.service.choice import ModelChoice
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
@@ -57,7 +57,7 @@ def converse(answer: Callable[[Messages], Iterator[str]], opening: Messages) -> 
 
 @with_engine_options
 def chat(
-    choice: ModelChoice | None = None,
+    choice: ModelChoice = NO_MODEL,
     url: Annotated[
         str | None, typer.Option(help="Chat with this server, by default with its first model.")
     ] = None,
@@ -76,11 +76,12 @@ def chat(
     try:
         if url:
             converse(
-                partial(RemoteModel(url, choice.model if choice else None, api_key).stream, **options),
+                partial(RemoteModel(url, choice.model, api_key).stream, **options),
                 opening,
             )
-        elif choice:
-            prepare_process(choice)
+        elif choice.model:
+            download(choice)
+            prepare_process()
             from tailrace.server.llm import LLM
 
             with LLM(choice) as llm:

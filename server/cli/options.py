@@ -12,6 +12,7 @@ import typer
 
 from tailrace.server.service.choice import FLAG_FIELDS, ModelChoice
 
+NO_MODEL = ModelChoice.of("")
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -83,19 +84,23 @@ def engine_parameters() -> Iterator[inspect.Parameter]:
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's first parameter, a ModelChoice or None, with MODEL and the engine's flags."""
+    """Replaces a command's first parameter, a ModelChoice, with MODEL and the engine's flags.
+
+    If that parameter has NO_MODEL as its default, MODEL may be left out, and is then empty.
+    """
 
     @functools.wraps(command)
-    def run(model: str | None, config: None, **given: Any) -> None:
+    def run(model: str, config: None, **given: Any) -> None:
         flags = {field.name: given.pop(field.name) for field in FLAG_FIELDS}
-        command(None if model is None else ModelChoice.of(model, **flags), **given)
+        command(ModelChoice.of(model, **flags), **given)
 
     choice, *own = inspect.signature(command).parameters.values()
     about = typer.Argument(
-        help="A Hugging Face name, a folder or a GGUF file; NAME:Q4_K_M picks one. Also --model."
+        help="A Hugging Face name, a folder or a GGUF file; NAME:Q4_K_M picks one. Also --model.",
+        show_default=False,
     )
     parameters = [
-        parameter("model", str, about, choice.default),
+        parameter("model", str, about, "" if choice.default is NO_MODEL else choice.empty),
         *(one.replace(kind=one.KEYWORD_ONLY) for one in own),
         *engine_parameters(),
     ]

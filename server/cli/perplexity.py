@@ -7,7 +7,7 @@ import typer
 
 from tailrace.server.cli.files import read_text
 from tailrace.server.cli.options import with_engine_options
-from tailrace.server.cli.serve import prepare_process
+from tailrace.server.cli.serve import download, prepare_process
 from tailrace.server.service.choice import ModelChoice
 
 
@@ -24,7 +24,8 @@ def perplexity(
 ) -> None:
     """Measure how well a model predicts a text."""
     text = read_text(file)
-    prepare_process(choice)
+    download(choice)
+    prepare_process()
     from tailrace.server.llm import LLM
     from tailrace.server.text.request import RequestError
 

@@ -20,7 +20,7 @@ def reported_error(body: bytes) -> RequestError:
 
 
 class RemoteModel:
-    def __init__(self, url: str, name: str | None, api_key: str | None):
+    def __init__(self, url: str, name: str, api_key: str | None):
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1/"
         self._api_key = api_key
         with self._open("models") as response:

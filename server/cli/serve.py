@@ -8,17 +8,23 @@ import secrets
 import signal
 import socket
 import sys
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tailrace.server.api.http.logs import configure_logs
-from tailrace.server.cli.options import with_engine_options
+from tailrace.server.cli.model_list import model_list
+from tailrace.server.cli.options import NO_MODEL, size, with_engine_options
 from tailrace.server.messages import EngineConfig, EngineError
-from tailrace.server.service.choice import ModelChoice
+from tailrace.server.service.choice import Listed, ModelChoice
 from tailrace.server.service.progress import loading_progress, progress_log
+
+if TYPE_CHECKING:
+    from tailrace.server.service.registry import Registry
 
 log = logging.getLogger("tailrace")
 
@@ -49,13 +55,15 @@ def api_keys(given: list[str] | None, required: bool | None) -> list[str]:
 
 
 def download(choice: ModelChoice) -> EngineConfig:
-    with nullcontext() if sys.stderr.isatty() else progress_log(f"Downloading {choice.model}"):
-        return choice.download()  # which draws its own bars on a terminal
+    if sys.stderr.isatty():
+        return choice.download()  # which draws its own bars
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would garble a log
+    with progress_log(f"Downloading {choice.model}"):
+        return choice.download()
 
 
-def prepare_process(choice: ModelChoice) -> None:
-    """For the front end alone: the engine has been started and inherits none of this."""
-    choice.download()  # a first download checks the config, which does need torch
+def prepare_process() -> None:
+    """For the front end. It comes after the download, whose check of the config does need torch."""
     # transformers imports torch wherever it finds it, which takes seconds and serves no tokenizer.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
@@ -65,9 +73,41 @@ def prepare_process(choice: ModelChoice) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+@contextmanager
+def open_registry(listed: list[Listed], memory_budget: int | None) -> Iterator["Registry"]:
+    from tailrace.server.engine.processes.handle import EngineHandle, survey
+
+    if len(listed) == 1 and memory_budget is None:
+        [(names, config, text_settings)] = listed
+        with closing(EngineHandle(config)) as engine:
+            prepare_process()
+            from tailrace.server.service.registry import SoleRegistry
+            from tailrace.server.service.service import Service
+
+            yield SoleRegistry(Service(engine, config, names, text_settings))
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            surveyed = thread.submit(survey, [one.config for one in listed])
+            prepare_process()
+            from tailrace.server.service.on_demand import OnDemandRegistry
+            from tailrace.server.service.shares import place
+
+        yield OnDemandRegistry(*place(listed, surveyed.result(), memory_budget))
+
+
 @with_engine_options
 def serve(
-    choice: ModelChoice,
+    choice: ModelChoice = NO_MODEL,
+    more_models: Annotated[
+        list[str] | None, typer.Argument(help="Further models behind the same port.")
+    ] = None,
+    models: Annotated[list[str] | None, typer.Option(hidden=True)] = None,  # from a config file
+    memory_budget: Annotated[
+        int | None,
+        typer.Option(
+            help="What several models may take together. By default, most of what is free.", **size()
+        ),
+    ] = None,
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
@@ -84,7 +124,7 @@ def serve(
         typer.Option(help="Answer only for these host names, besides localhost and addresses."),
     ] = None,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="The model's name in the API. May be repeated.")
+        list[str] | None, typer.Option(help="The first model's names in the API.")
     ] = None,
     allowed_origins: Annotated[
         list[str] | None, typer.Option(help="Let web pages of this origin call the API. May be repeated.")
@@ -98,35 +138,31 @@ def serve(
         bool, typer.Option("--json-logs", callback=configure_logs, help="Log one JSON object a line.")
     ] = False,
 ) -> None:
-    """Serve a model over the OpenAI and Anthropic APIs."""
-    from tailrace.server.engine.processes.handle import EngineHandle
-
+    """Serve one model or several over the OpenAI, Anthropic and Ollama APIs."""
+    chosen = model_list(choice, more_models or (), models or (), served_model_name or ())
     keys = api_keys(api_key, require_api_key)
     if ssl_keyfile and not ssl_certfile:
         raise typer.BadParameter("it needs --ssl-certfile", param_hint="--ssl-keyfile")
     for ending in (signal.SIGTERM, signal.SIGINT):  # uvicorn drains first, then passes these on
         signal.signal(ending, lambda *_: sys.exit(0))
-    text_settings = choice.text_settings()
+    text_settings = [one.choice.text_settings() for one in chosen]
     listener = claim_port(host, port)
     on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     if not (keys or on_loopback or require_api_key is False):
         log.warning("Whoever can reach %s can use this server; --api-key would require a key.", host)
-    config = download(choice)
+    listed = [
+        Listed(one.names, download(one.choice), text) for one, text in zip(chosen, text_settings, strict=True)
+    ]
 
-    with closing(EngineHandle(config)) as engine:
-        prepare_process(choice)
+    with open_registry(listed, memory_budget) as registry:
         from starlette.types import ASGIApp
 
         from tailrace.server.api.app import create_app
         from tailrace.server.api.http.hosts import HostCheck
         from tailrace.server.api.http.lifecycle import Server
-        from tailrace.server.service.registry import SoleRegistry
-        from tailrace.server.service.service import Service
 
-        registry = SoleRegistry(Service(engine, config, served_model_name or [choice.model], text_settings))
+        display = loading_progress() if len(listed) == 1 else nullcontext(None)  # several log their own
         app: ASGIApp = create_app(registry, keys, allowed_origins or ())
         if allowed_hosts or (on_loopback and not keys):
             app = HostCheck(app, [host, *(allowed_hosts or ())])
-        Server(app, registry, loading_progress(), shutdown_timeout, ssl_certfile, ssl_keyfile).run_on(
-            listener
-        )
+        Server(app, registry, display, shutdown_timeout, ssl_certfile, ssl_keyfile).run_on(listener)

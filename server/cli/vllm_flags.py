@@ -64,12 +64,13 @@ class Flag(NamedTuple):
 
 class VllmCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = (one for one in self.get_params(ctx) if one.param_type_name == "option")
-        own = {name: one for one in options for name in (*one.opts, *one.secondary_opts)}
+        own = options_of(self)
         flags, positionals = split(args, own)
         flags = with_config_files(flags, own)
         models = [flag.values[0] for flag in flags if flag.name == "--model" and flag.values]
-        if len(positionals) < sum(one.param_type_name == "argument" for one in self.params):
+        if len(positionals) < sum(
+            one.param_type_name == "argument" and one.nargs == 1 for one in self.params
+        ):
             positionals = (models[-1:] or take_model_from_list(flags)) + positionals
         flags = [flag for flag in flags if flag.name != "--model"]
         needless = [flag for flag in flags if is_needless(flag, own)]
@@ -81,6 +82,11 @@ class VllmCommand(TyperCommand):
                 "Ignoring what tailrace does not need: %s", ", ".join(names)
             )
         return rest
+
+
+def options_of(command: Any) -> dict[str, Any]:
+    options = (one for one in command.params if one.param_type_name == "option")
+    return {name: one for one in options for name in (*one.opts, *one.secondary_opts)}
 
 
 def takes_value(name: str, own: Mapping[str, Any]) -> bool:
@@ -122,18 +128,25 @@ def split(args: list[str], own: Mapping[str, Any]) -> tuple[list[Flag], list[str
 
 def take_model_from_list(flags: list[Flag]) -> list[str]:
     """In `--api-key KEY MODEL`, the list has swallowed the model."""
-    return next(([flag.values.pop()] for flag in flags if len(flag.values) > 1), [])
+    lists = [flag for flag in flags if len(flag.values) > 1]
+    if not lists or any(flag.name == "--models" for flag in flags):
+        return []
+    if len(lists[0].values) > 2:  # a guess could make a model's name a key
+        raise typer.BadParameter(
+            "it takes several values, so put the models before it.", param_hint=lists[0].name
+        )
+    return [lists[0].values.pop()]
 
 
 def with_config_files(flags: list[Flag], own: Mapping[str, Any]) -> list[Flag]:
     """The command line wins over a file."""
     given = {flag.name for flag in flags if not flag.key}
     paths = (Path(flag.values[0]) for flag in flags if flag.name == "--config")
-    saved = [flag for path in paths for flag in read_config(path, own) if flag.name not in given]
+    saved = [flag for path in paths for flag in saved_flags(read_config(path), own) if flag.name not in given]
     return saved + [flag for flag in flags if flag.name != "--config"]
 
 
-def read_config(path: Path, own: Mapping[str, Any]) -> Iterator[Flag]:
+def read_config(path: Path) -> dict[str, Any]:
     import yaml
 
     try:
@@ -142,6 +155,10 @@ def read_config(path: Path, own: Mapping[str, Any]) -> Iterator[Flag]:
         raise typer.BadParameter(f"cannot read {path}: {error}", param_hint="--config") from error
     if not isinstance(settings, dict):
         raise typer.BadParameter(f"{path} must hold lines like `port: 8000`.", param_hint="--config")
+    return settings
+
+
+def saved_flags(settings: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[Flag]:
     for name, value in settings.items():
         flag = Flag.spelled(f"--{name}", [])
         if isinstance(value, bool) and not takes_value(flag.name, own):
@@ -182,7 +199,7 @@ def json_or_text(text: str) -> Any:
 
 
 def spell(flag: Flag) -> list[str]:
-    values = flag.values
+    values, name = flag.values, f"{flag.name}.{flag.key}" if flag.key else flag.name
     if flag.name == "--allowed-origins" and isinstance(origins := json_or_text(values[0]), list):
         values = origins
-    return [f"{flag.name}={VALUE_ALIASES.get((flag.name, value), value)}" for value in values] or [flag.name]
+    return [f"{name}={VALUE_ALIASES.get((flag.name, value), value)}" for value in values] or [name]

@@ -1,6 +1,7 @@
 """A model as the user named it, and how to run it. Imports nothing heavy."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -16,6 +17,14 @@ class TextSettings(NamedTuple):
     template_variables: dict[str, Any] | None = None
     sampling: dict[str, Any] | None = None  # instead of generation_config.json
     sampling_overrides: dict[str, Any] | None = None  # on top of either
+
+
+class Listed(NamedTuple):
+    """A model that a server answers for, with its files at hand."""
+
+    names: Sequence[str]
+    config: EngineConfig
+    text_settings: TextSettings
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,11 @@ class ModelChoice:
     @property
     def model(self) -> str:
         return self.config.model
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        values = vars(self) | {field.name: getattr(self.config, field.name) for field in fields(self.config)}
+        return {field.name: values[field.name] for field in FLAG_FIELDS}
 
     def text_settings(self) -> TextSettings:
         variables, overrides = self.default_chat_template_kwargs, self.override_generation_config

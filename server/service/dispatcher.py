@@ -48,7 +48,7 @@ class Dispatcher:
         self.engine, self.names = engine, names
         self.metrics = metrics or Metrics(names[0])
         self.closed: str | None = None  # why no more work is done
-        self.config, self._text_settings = config, text_settings or TextSettings()
+        self.config, self.text_settings = config, text_settings or TextSettings()
         self._frontend: Frontend | None = None
         self._runs: dict[Job, JobRun] = {}
         self._sequences: dict[int, tuple[Output, JobRun, Timing]] = {}
@@ -67,7 +67,7 @@ class Dispatcher:
     def load(self, on_progress: OnProgress | None = None) -> None:
         """Returns once the engine is warm. Raises EngineError."""
         wait_ready = partial(self.engine.wait_ready, on_progress)
-        frontend, pooler = load_frontend(self.config, self._text_settings, wait_ready)
+        frontend, pooler = load_frontend(self.config, self.text_settings, wait_ready)
         if pooler:
             self.pooler = pooler
         self.metrics.ready, self._frontend = frontend.ready, frontend

@@ -8,6 +8,7 @@ from typing import Literal
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from tailrace.server.messages import EngineConfig, Task
+from tailrace.server.service.choice import TextSettings
 from tailrace.server.service.metrics import Metrics, ModelsCollector
 from tailrace.server.service.progress import OnProgress
 from tailrace.server.service.service import Service
@@ -19,6 +20,7 @@ State = Literal["unloaded", "loading", "ready", "failed"]
 class ServedModel(ABC):
     names: Sequence[str]
     config: EngineConfig  # with local paths
+    text_settings: TextSettings
     metrics: Metrics
     task: Task | None = None  # these two are None only while the server starts
     max_model_len: int | None = None
@@ -74,6 +76,7 @@ class SoleModel(ServedModel):
     def __init__(self, service: Service):
         self.service = service
         self.names, self.config, self.metrics = service.names, service.config, service.metrics
+        self.text_settings = service.text_settings
 
     @property
     def state(self) -> State:

@@ -6,9 +6,12 @@ from importlib import metadata
 
 import pytest
 import typer
+import yaml
 from typer.testing import CliRunner
 
 from tailrace.server.cli import app
+from tailrace.server.cli.model_list import model_list
+from tailrace.server.service.choice import FLAG_FIELDS, ModelChoice
 
 YARN = '{"rope_type": "yarn", "factor": 4.0}'
 
@@ -101,6 +104,43 @@ def test_the_command_line_wins_over_a_config_file(tmp_path):
     assert parse(f"--config {tmp_path}/c.yaml") == parse(f"saved --port 1 --served-model-name a b {same}")
     given = "m --port 2 --served-model-name c"
     assert parse(f"{given} --config {tmp_path}/c.yaml") == parse(f"{given} {same}")
+
+
+def listed(line):
+    given = parse(line)
+    choice = ModelChoice.of(given["model"], **{field.name: given[field.name] for field in FLAG_FIELDS})
+    lists = (given[name] or () for name in ("more_models", "models", "served_model_name"))
+    return [(*one.names, one.choice) for one in model_list(choice, *lists)]
+
+
+def test_flags_hold_for_every_model_unless_they_suit_only_one():
+    assert listed("a b --dtype half --revision r --served-model-name x y") == [
+        ("x", "y", ModelChoice.of("a", dtype="float16", revision="r")),
+        ("b", ModelChoice.of("b", dtype="float16")),
+    ]
+
+
+def test_a_config_file_gives_each_model_its_name_and_flags(tmp_path):
+    own = {
+        "model": "a",
+        "name": "small",
+        "quantization": "int4",
+        "max_model_len": "1k",
+        "trust-remote-code": True,
+    }
+    (tmp_path / "c").write_text(yaml.dump({"max-model-len": "8k", "models": ["a", own]}))
+    assert listed(f"--config {tmp_path}/c --api-key k l") == [
+        ("a", ModelChoice.of("a", max_model_len=8000)),
+        ("small", ModelChoice.of("a", max_model_len=1000, quantization="int4")),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("", "name a model"), ("a a", "two models"), ("--api-key k a b", "before")]
+)
+def test_a_list_of_models_that_is_unclear_is_refused(line, cause):
+    with pytest.raises(typer.BadParameter, match=cause):
+        listed(line)
 
 
 def test_version():

@@ -31,7 +31,7 @@ class Server(uvicorn.Server):
         self,
         app: ASGIApp,
         registry: Registry,
-        display: AbstractContextManager[OnProgress],
+        display: AbstractContextManager[OnProgress | None],
         drain_seconds: int,
         certificate: Path | None = None,
         private_key: Path | None = None,
