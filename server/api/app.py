@@ -81,9 +81,10 @@ class App(FastAPI):
 
 
 def find(registry: Registry, name: str | None) -> tuple[ServedModel, str]:
-    """The model, and the name that its replies carry. Ollama's clients add a tag, on OpenAI's routes too."""
-    listed = any(name in model.names for model in registry.models)
-    model = registry.find(name if listed or not name else name.removesuffix(catalogue.TAG))
+    """The model, and its name as listed. Ollama's clients add a tag, on OpenAI's routes too."""
+    if name and not any(name in model.names for model in registry.models):
+        name = name.removesuffix(catalogue.TAG)
+    model = registry.find(name)
     if model.task is None:
         registry.check_health()  # which says that the server is starting
     return model, name or model.names[0]

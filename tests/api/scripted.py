@@ -1,11 +1,12 @@
 """The real front end on a loopback port, over an engine that says what a test tells it to."""
 
+import asyncio
 import json
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from multiprocessing import Pipe
 
 import httpx
@@ -13,7 +14,7 @@ import httpx
 from tailrace.server.api.app import create_app
 from tailrace.server.api.http.lifecycle import Server
 from tailrace.server.messages import Abort, Delta, EngineConfig, EngineError, Logprobs, Ready, Stats, Update
-from tailrace.server.service.registry import SoleRegistry
+from tailrace.server.service.registry import Registry, SoleModel, SoleRegistry
 from tailrace.server.service.service import Service
 from tests.text.driving import CONTEXT
 from tests.text.vocabularies import tiny_tokenizer
@@ -108,12 +109,48 @@ class ScriptedEngine:
         self.warm.set()
 
 
+class ScriptedModel(SoleModel):
+    """Loads on its first lease, once a test lets its engine get warm."""
+
+    state = "unloaded"
+
+    def __init__(self, folder, name, task="generate"):
+        self.engine = ScriptedEngine()
+        super().__init__(Service(self.engine, EngineConfig(str(folder)), [name]))
+        self.task, self.max_model_len, self.keep_alives = task, CONTEXT, []
+        self._loading = None
+
+    @asynccontextmanager
+    async def lease(self, keep_alive=None):
+        self.keep_alives.append(keep_alive)
+        if not self._loading:
+            self.state, self._loading = "loading", asyncio.create_task(self.service.start())
+        await asyncio.shield(self._loading)
+        self.state = "ready"
+        yield self.service
+
+
+class ScriptedRegistry(Registry):
+    closed = None
+
+    async def start(self, on_progress=None):
+        return "scripted"
+
+    def check_health(self):
+        pass
+
+    def close(self, reason):
+        for model in self.models:
+            model.service.close(reason)
+
+    def stop_engines(self):
+        for model in self.models:
+            model.engine.close()
+
+
 @contextmanager
-def scripted_server(folder, warm=True, drain_seconds=0, **app_options):
-    """Yields an HTTP client that has the first key, and also `.engine`, `.service` and `.server`."""
-    engine = ScriptedEngine()
-    service = Service(engine, EngineConfig(str(folder)), [MODEL, "alias"])
-    registry = SoleRegistry(service)
+def serving(registry, drain_seconds=0, **app_options):
+    """Yields an HTTP client that has the first key, and also `.registry` and `.server`."""
     server = Server(create_app(registry, KEYS, **app_options), registry, nullcontext(), drain_seconds)
     listener = socket.create_server(("127.0.0.1", 0))
 
@@ -125,13 +162,23 @@ def scripted_server(folder, warm=True, drain_seconds=0, **app_options):
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     with httpx.Client(base_url=url, headers={"authorization": f"Bearer {KEYS[0]}"}, timeout=30) as client:
-        client.engine, client.service, client.server = engine, service, server
-        if warm:
-            engine.warm.set()
-            eventually(lambda: client.get("/health").is_success)
+        client.registry, client.server = registry, server
         try:
             yield client
         finally:
             server.should_exit = True
-            engine.close()
+            registry.stop_engines()
             thread.join()
+
+
+@contextmanager
+def scripted_server(folder, warm=True, **options):
+    """With one model. The client also has its `.engine` and `.service`."""
+    engine = ScriptedEngine()
+    service = Service(engine, EngineConfig(str(folder)), [MODEL, "alias"])
+    with serving(SoleRegistry(service), **options) as client:
+        client.engine, client.service = engine, service
+        if warm:
+            engine.warm.set()
+            eventually(lambda: client.get("/health").is_success)
+        yield client

@@ -9,9 +9,11 @@ from typing import Literal
 
 import agents
 import anthropic
+import ollama
 import openai
 import pytest
 from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_ollama import ChatOllama
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
@@ -174,6 +176,20 @@ def test_langchain(url, monkeypatch):
         ToolMessage("Sunny.", tool_call_id=call.tool_calls[0]["id"]),
     ]
     assert model.invoke(history).text
+
+
+def test_ollama_and_langchains_chat_ollama(url):
+    headers = {"authorization": f"Bearer {KEY}"}
+    client, options = ollama.Client(url, headers=headers), {"temperature": 0, "num_predict": 40}
+    whole = client.chat(MODEL, QUESTION, options=options).message.content
+    lines = client.generate(MODEL, QUESTION[0]["content"], options=options, stream=True)
+    assert "Paris" in whole and "".join(line.response for line in lines) == whole
+
+    model = ChatOllama(
+        model=MODEL, base_url=url, **options, client_kwargs={"headers": headers}, validate_model_on_init=True
+    )
+    assert "".join(chunk.text for chunk in model.stream(QUESTION)) == whole
+    assert isinstance(model.with_structured_output(Place).invoke(WEATHER), Place)
 
 
 def test_the_jdks_http_client(url):

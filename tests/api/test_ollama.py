@@ -5,6 +5,8 @@ import math
 
 import ollama
 import pytest
+from langchain_core.messages import ToolMessage
+from langchain_ollama import ChatOllama
 
 from tailrace.server.api.http import delivery
 from tailrace.server.api.protocols.ollama.body import OllamaChatBody
@@ -48,7 +50,7 @@ def test_chat_with_thinking_and_calls_whole_and_streamed(client, http):
         assert [(call.name, call.arguments) for call in calls] == [("weather", {"city": "Oslo"}), ("now", {})]
     assert not any(line.done for line in lines)
     for end in (whole, last):
-        assert (end.done, end.done_reason, end.model) == (True, "stop", f"{MODEL}:latest")
+        assert (end.done, end.done_reason, end.model) == (True, "stop", MODEL)
         assert (end.prompt_eval_count, end.eval_count) == (
             len(http.engine.requests[0].prompt),
             len(http.engine.tokens),
@@ -63,6 +65,27 @@ def test_chat_with_thinking_and_calls_whole_and_streamed(client, http):
     ]
     client.chat(MODEL, [*HELLO, whole.message, *results], tools=[weather, now])
     assert "N from now" in prompt_sent(http) and "W from weather" in prompt_sent(http)
+
+
+def test_langchain_streams_calls_and_sends_back_their_results(http):
+    http.engine.say(CALLS)
+    model = ChatOllama(
+        model=MODEL,
+        base_url=str(http.base_url),
+        reasoning=True,
+        client_kwargs={"headers": dict(http.headers)},
+    )
+    first, *rest = model.bind_tools([weather, now]).stream(HELLO)
+    reply = sum(rest, first)
+    assert (reply.text, reply.additional_kwargs["reasoning_content"]) == ("One moment.", "Hm.")
+    assert [(call["name"], call["args"]) for call in reply.tool_calls] == [
+        ("weather", {"city": "Oslo"}),
+        ("now", {}),
+    ]
+    assert reply.usage_metadata["output_tokens"] == len(http.engine.tokens)
+    results = [ToolMessage(call["name"].upper(), tool_call_id=call["id"]) for call in reply.tool_calls]
+    model.invoke([*HELLO, reply, *results])
+    assert "NOW from now" in prompt_sent(http) and "WEATHER from weather" in prompt_sent(http)
 
 
 def test_options_and_formats_are_the_other_protocols_fields(client, http):

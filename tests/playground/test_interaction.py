@@ -232,7 +232,7 @@ def test_only_an_accepted_key_is_kept_and_only_for_the_tab(blank_page, url):
     enter_key(page, KEYS[0])
     expect(page.locator(".candidate").first).to_be_visible()
     page.reload()
-    expect(page.locator("#model")).to_have_text(MODEL)
+    expect(page.get_by_label("Model")).to_have_value(MODEL)
     assert page.evaluate(KEPT) == [KEYS[0], 0, "", ""]
 
 
@@ -294,6 +294,7 @@ def test_a_model_without_a_template_opens_on_complete(page):
 def test_an_embedder_names_the_routes_that_it_serves(blank_page, http, url):
     frontend = http.service.frontend
     frontend.ready = replace(frontend.ready, task="embed")
+    http.registry.models[0].task = "embed"
     page = connect(blank_page, url, KEYS[0])
     expect(page.get_by_role("alert")).to_contain_text("/v1/embeddings")
     page.get_by_role("tab", name="Chat").click()

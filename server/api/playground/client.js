@@ -1,12 +1,15 @@
 // The server's API. Whatever goes wrong on the way becomes an error that a user can read.
 
 import { withKey } from "./key.js";
+import { keep } from "./storage.js";
 
 export const CUT_SHORT = "The connection broke before the reply was complete.";
 const HEALTH_TIMEOUT = 10_000; // ms
 
-/** The card from /v1/models, with `chats` added; null while it is unknown. */
+/** The cards from /v1/models, and the chosen one, which is null while they are unknown. */
+export let models = [];
 export let model = null;
+let wanted = keep("model", () => wanted);
 
 /** For a promise's `catch`: words its failure, unless the page itself gave it up. */
 const failWith = (message) => (error) => {
@@ -30,17 +33,33 @@ function post(route, fields, signal) {
   return request(`v1/${route}`, { method: "POST", body: JSON.stringify({ model: model?.id, ...fields }), signal });
 }
 
-/** Throws unless the server is well. After any failure its model is read anew, since it may be another. */
+/** Throws unless the server is well. After any failure its models are read anew, since they may be others. */
 export async function checkServer() {
   try {
-    if (model) return await accepted(await reach("health", { signal: AbortSignal.timeout(HEALTH_TIMEOUT) }));
-    const { data } = await request("v1/models").then(json);
-    const tokenizer = await request("tokenizer_info").then(json);
-    model = { ...data[0], chats: tokenizer.chat_template !== null };
+    if (model) {
+      const health = await reach("health", { signal: AbortSignal.timeout(HEALTH_TIMEOUT) }).then(accepted).then(json);
+      for (const card of models) card.state = health.models[card.id];
+    } else {
+      models = (await request("v1/models").then(json)).data;
+      choose(wanted);
+    }
   } catch (error) {
     model = null;
     throw error;
   }
+}
+
+/** Falls back on the first model that writes text. */
+export function choose(id) {
+  const writers = models.filter(({ task }) => task === "generate");
+  model = writers.find((card) => card.id === id) ?? writers[0] ?? models[0];
+  wanted = model.id;
+}
+
+/** Sets the card's `chats`. Asking makes the server load the model. */
+export async function learnTemplate(card) {
+  const info = `tokenizer_info?${new URLSearchParams({ model: card.id })}`;
+  card.chats ??= card.task === "generate" && (await request(info).then(json)).chat_template !== null;
 }
 
 export async function complete(fields, signal) {

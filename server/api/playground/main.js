@@ -1,9 +1,10 @@
 // The frame: its tabs, clicks in its panels, and the state of the server.
 
 import "./chat.js";
-import { checkServer, model } from "./client.js";
+import { checkServer, choose, learnTemplate, model } from "./client.js";
 import { refresh } from "./complete.js";
-import { byId, focusField } from "./dom.js";
+import { byId, focusField, reporting } from "./dom.js";
+import { picker, showModels } from "./picker.js";
 import { fitContext } from "./sampling.js";
 
 const CHECK_INTERVAL = 2000; // ms
@@ -21,10 +22,9 @@ function showTab() {
   if (!byId("complete").hidden) refresh();
 }
 
-function showModel() {
-  byId("model").textContent = byId("model").title = model.id;
-  byId("chat-error").textContent = "";
+async function openModel() {
   fitContext(model.max_model_len);
+  await reporting(byId("chat-error"), () => learnTemplate(model));
   showTab();
 }
 
@@ -33,11 +33,11 @@ async function watchServer() {
   try {
     await checkServer();
     byId("connection").textContent = "";
-    if (model && model !== known) showModel();
+    if (model && model !== known) openModel();
   } catch (error) {
     byId("connection").textContent = `${error.message} Trying again…`;
   }
-  byId("model").classList.toggle("connected", model !== null);
+  showModels();
   setTimeout(watchServer, CHECK_INTERVAL);
 }
 
@@ -52,6 +52,10 @@ function onPanelClick(event) {
 }
 
 for (const tab of tabs) tab.addEventListener("click", () => (location.hash = panelOf(tab).id));
+picker.addEventListener("change", () => {
+  choose(picker.value);
+  openModel();
+});
 addEventListener("hashchange", showTab);
 addEventListener("click", onPanelClick, { capture: true });
 showTab();
