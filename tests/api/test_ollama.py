@@ -61,7 +61,7 @@ def test_chat_with_thinking_and_calls_whole_and_streamed(client, http):
 
     results = [
         {"role": "tool", "tool_name": name, "content": text}
-        for name, text in (("weather", "W"), ("now", "N"))
+        for name, text in (("now", "N"), ("weather", "W"))
     ]
     client.chat(MODEL, [*HELLO, whole.message, *results], tools=[weather, now])
     assert "N from now" in prompt_sent(http) and "W from weather" in prompt_sent(http)
