@@ -9,7 +9,6 @@ from pydantic import AliasChoices, Field
 from tailrace.models.formats.gguf.settings import as_folder  # noqa: TID251
 from tailrace.server.api.protocols.ollama.reply import timestamp
 from tailrace.server.messages import EngineConfig, Ready
-from tailrace.server.service.choice import TextSettings
 from tailrace.server.service.loading import load_frontend
 from tailrace.server.service.registry import ServedModel
 from tailrace.server.text.frontend import Frontend
@@ -119,6 +118,6 @@ class Entry:
         else:
             no_engine = Ready(0, 0, 0, 0, "")
             frontend, _ = await asyncio.to_thread(
-                load_frontend, model.config, TextSettings(), lambda: no_engine
+                load_frontend, model.config, model.text_settings, lambda: no_engine
             )
         return ["completion", *text_capabilities(frontend)]
