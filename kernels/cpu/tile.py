@@ -224,12 +224,14 @@ def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: A
 
 
 def emit_widening(builder: Any, form: Format, given: Arguments) -> None:
+    """The segments lie side by side, whatever their stride says."""
+    panel = builder.inttoptr(builder.extract_value(given.weights, 0), I8.as_pointer())
     steps, words = form.span // form.step, form.step // widened(form).step
     with (
         cgutils.for_range(builder, given.segments) as segment,
         cgutils.for_range(builder, I64(steps)) as step,
     ):
-        weights = locate(builder, segment.index, given.weights)
+        weights = advance(builder, panel, segment.index, I64(form.segment_bytes))
         done = builder.add(builder.mul(segment.index, I64(steps)), step.index)
         target = advance(builder, given.out, done, I64(words * PANEL))
         for half in range(2):

@@ -34,7 +34,7 @@ def test_a_product_is_the_same_in_any_batch_on_any_number_of_threads(dtype, quan
         assert torch.equal(one.linear(x[-rows:], linear), whole[-rows:])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("window", [None, 100])
 def test_attention_is_the_same_whole_chunked_and_over_a_shared_prefix(dtype, window):
     torch.manual_seed(0)
