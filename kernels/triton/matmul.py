@@ -36,7 +36,8 @@ def matmul_kernel(
     BITS: tl.constexpr, CODING: tl.constexpr, SPANS: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, OUT_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr, DEPENDENT: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr,
+    HOPPER: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     if DEPENDENT:
         await_inputs()
@@ -72,9 +73,11 @@ def matmul_kernel(
                 weights, high_bits, scales, scale_multipliers, offsets, offset_multipliers, zeros,
                 expert, step, output, wanted, inputs.dtype, BITS, CODING, SPANS, INPUTS, OUTPUTS,
             )  # fmt: skip
+            total = dot(block, inputs, total)
             # Reading the sum makes each step wait for its product. Otherwise Triton 3.6 and 3.7 overwrite the
             # widened weights' registers while Hopper still reads them (triton-lang/triton issue 9433).
-            total = tl.where(wanted, dot(block, inputs, total), 0.0)
+            if HOPPER:
+                total = tl.where(wanted, total, 0.0)
         else:
             places = weights + (expert * OUTPUTS + output) * INPUTS + column
             total = dot(tl.load(places, wanted & (column < INPUTS), 0.0), inputs, total)
@@ -134,6 +137,7 @@ def multiply(
             **arguments_for(gpu, part),
             INPUTS=inputs.shape[1], OUTPUTS=part.outputs, OUT_STRIDE=outputs, EXPERTS=experts, SPLITS=splits,
             ROWS=height, COLUMNS=columns, DEPTH=depth, LANES=triton.next_power_of_2(experts),
+            HOPPER=gpu.generation == 9,
             num_warps=columns // 16, num_stages=min(gpu.shared_bytes // stage_bytes, 4),
         )  # fmt: skip
     return out
