@@ -222,6 +222,7 @@ def make_plan(gpu: Gpu, batch: Batch, shape: PlanShape) -> Plan:
     gpu.launch(
         plan_kernel, grid, totals, plan.tasks, plan.merges, plan.first_partials, prefixes, *queries,
         *sizes, shape.ahead, shape.keys, shape.wanted_tasks, SHARES=shares,
+        num_warps=1,  # with more, Triton 3.6 and 3.7 fail to compile some variants
     )  # fmt: skip
     return plan
 
