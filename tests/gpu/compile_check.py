@@ -62,6 +62,7 @@ class Compiler(Gpu):
     architecture: int = 0
     skipped: tuple = ()
     variants: dict = field(default_factory=dict)
+    failures: list = field(default_factory=list)
     outlines: set = field(default_factory=set)
 
     def get_current_target(self):
@@ -82,8 +83,11 @@ class Compiler(Gpu):
         self.outlines.add(key)
 
         def compile_only(*args, **options):
-            variant = kernel.warmup(*args, grid=grid, **options)
-            self.variants[variant.hash] = variant, options
+            try:
+                variant = kernel.warmup(*args, grid=grid, **options)
+                self.variants[variant.hash] = variant, options
+            except RuntimeError as error:
+                self.failures.append(f"sm_{self.architecture} {name} {options}: does not compile ({error})")
 
         super().launch({grid: compile_only}, grid, *args, **options)
 
@@ -93,6 +97,7 @@ class Compiler(Gpu):
         return kernels
 
     def faults(self):
+        yield from self.failures
         for variant, options in self.variants.values():
             for fault in self.faults_of(variant, options):
                 yield f"sm_{self.architecture} {variant.name} {options}: {fault}"
