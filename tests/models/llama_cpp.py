@@ -43,6 +43,7 @@ def convert(folder, vocabulary=False, **options):
     kind = converter().get_model_class(config["architectures"][0])
     with mock.patch.object(kind, "no_mtp", True, create=True):
         model = kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True, **options)
+        model = getattr(model, "impl", model)  # Mistral 3's hands its work on
         # It knows only the older spellings of these.
         model.hparams.setdefault("rotary_pct", model.rope_parameters.get("partial_rotary_factor"))
         model.hparams.setdefault("n_ctx", config.get("n_positions"))

@@ -13,6 +13,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from sentence_transformers import SentenceTransformer
+from tokenizers import Tokenizer
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tailrace import LLM
@@ -53,6 +54,11 @@ CONVERTIBLE = {
     "qwen3_5": {},
     "qwen3_5_moe": {},
     "gpt2": {},
+    "ministral3": {},
+    "gemma": {"hidden_act": "gelu_pytorch_tanh"},
+    "granitemoe": {},
+    "qwen2_moe": {"mlp_only_layers": []},
+    "qwen3_next": {},
 }
 
 
@@ -108,6 +114,15 @@ def test_mixed_types(tmp_path, family, sizes, kinds):
     assert widened == {"llama": 2, "gpt_oss": 0, "qwen3_5": 0, "gpt2": 0}[family]
 
 
+def test_the_text_of_qwen3_vl(tmp_path):
+    folder = tiny_checkpoint("qwen3", tmp_path / "model")
+    metadata, tensors = read(convert(folder))
+    renamed = {key.replace("qwen3.", "qwen3vl."): value for key, value in metadata.items()}
+    assert_matches(
+        write(tmp_path / "vl.gguf", renamed | {"general.architecture": "qwen3vl"}, tensors), folder
+    )
+
+
 def test_a_real_embedder(tmp_path):
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Où est le Café?", "Unbelievably, 2,048 pages."]
     folder = shutil.copytree(download(name), tmp_path / "model")
@@ -129,7 +144,7 @@ VOCABULARIES = "bert-bge command-r deepseek-coder deepseek-llm falcon gemma-4 gp
 @pytest.mark.parametrize("name", [*VOCABULARIES.split(), "phi-3", "qwen2", "qwen35", "refact", "starcoder"])
 def test_the_ids_are_those_of_llama_cpp(name):
     file = source() / f"models/ggml-vocab-{name}.gguf"
-    tokenizer = Vocabulary(Header(file)).tokenizer()
+    tokenizer = Tokenizer.from_str(Vocabulary(Header(file)).definition())
     inputs, outputs = (file.with_suffix(f".gguf.{kind}").read_bytes().decode() for kind in ("inp", "out"))
     texts = inputs.removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in outputs.splitlines()]
@@ -242,7 +257,7 @@ def test_refusals(small, metadata, tensors, cause):
         ("pre", "novel", "has the pre-tokenizer 'novel', which is not supported"),
         ("pre", None, "is too old to name its pre-tokenizer"),
         ("model", "rwkv", "has the tokenizer 'rwkv'"),
-        ("merges", ["a c"], "model.gguf has an invalid value"),
+        ("merges", None, "lacks the key tokenizer.ggml.merges"),
     ],
 )
 def test_a_tokenizer_is_refused_unless_another_is_named(small, key, value, cause):

@@ -193,6 +193,15 @@ def _granite(header: Header, config: Json) -> Json:
     }
 
 
+def _granite_moe(header: Header, config: Json) -> Json:
+    experts = _experts(header, config)
+    sizes = {
+        "intermediate_size": experts["moe_intermediate_size"],
+        "num_local_experts": experts["num_experts"],
+    }
+    return _granite(header, config) | experts | sizes
+
+
 def _gpt_neox(header: Header, config: Json) -> Json:
     return {
         "use_parallel_residual": header.value(".use_parallel_residual"),
@@ -252,6 +261,10 @@ def _gemma4(header: Header, config: Json) -> Json:
     return windows | own | _final_cap(header) | _local_rope(header, far, 10_000.0)
 
 
+def _qwen2_moe(header: Header, config: Json) -> Json:
+    return _experts(header, config) | _shared_expert(header) | {"norm_topk_prob": False}
+
+
 def _qwen3_moe(header: Header, config: Json) -> Json:
     return _experts(header, config) | {"norm_topk_prob": True}
 
@@ -303,19 +316,24 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Header, Json], Json]]] = {
     "mistral3": ("mistral", _mistral3),
     "qwen2": ("qwen2", _plain),
     "qwen3": ("qwen3", _plain),
+    "qwen3vl": ("qwen3_vl_text", _plain),
     "smollm3": ("smollm3", _smollm3),
     "phi2": ("phi", _plain),
     "phi3": ("phi3", _phi3),
     "olmo2": ("olmo2", _olmo),
     "granite": ("granite", _granite),
     "gptneox": ("gpt_neox", _gpt_neox),
+    "gemma": ("gemma", _plain),
     "gemma2": ("gemma2", _gemma2),
     "gemma3": ("gemma3_text", _gemma3),
     "gemma4": ("gemma4_text", _gemma4),
+    "granitemoe": ("granitemoe", _granite_moe),
+    "qwen2moe": ("qwen2_moe", _qwen2_moe),
     "qwen3moe": ("qwen3_moe", _qwen3_moe),
     "gpt-oss": ("gpt_oss", _gpt_oss),
     "qwen35": ("qwen3_5_text", _qwen35),
     "qwen35moe": ("qwen3_5_moe_text", _qwen35_moe),
+    "qwen3next": ("qwen3_next", _qwen35_moe),
     "gpt2": ("gpt2", _gpt2),
     "bert": ("bert", _bert),
 }

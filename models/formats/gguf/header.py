@@ -94,30 +94,34 @@ class Header:
         tensors = [cursor.tensor(file) for _ in range(tensor_count)]
         start = cursor.position + -cursor.position % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         for tensor in tensors:
-            if start + tensor.offset + tensor.nbytes > len(cursor.data):
+            if start + tensor.offset + tensor.nbytes > cursor.size:
                 raise damaged(file)
             self.tensors[tensor.name] = tensor._replace(offset=start + tensor.offset)
 
 
 class _Cursor:
     def __init__(self, data: mmap.mmap):
-        self.data, self.position = data, 0
+        self.data, self.size, self.position = data, len(data), 0
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self.data, self.position)
         self.position += struct.calcsize("<" + layout)
         return values
 
-    def take(self, size: int) -> bytes:
-        start, self.position = self.position, self.position + size
-        if self.position > len(self.data):
-            raise IndexError(self.position)
-        return self.data[start : self.position]
-
     def string(self) -> str:
-        (size,) = LENGTH.unpack_from(self.data, self.position)
-        self.position += LENGTH.size
-        return self.take(size).decode(errors="replace")
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        """The loop runs for each token and merge, so it calls nothing of ours."""
+        data, end, strings = self.data, self.position, []
+        for _ in range(count):
+            start = end + LENGTH.size
+            end = start + LENGTH.unpack_from(data, end)[0]
+            if end > self.size:
+                raise IndexError(end)
+            strings.append(data[start:end].decode("utf-8", "replace"))
+        self.position = end
+        return strings
 
     def value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
@@ -126,7 +130,7 @@ class _Cursor:
             return self._numbers(kind, 1)[0]
         kind, count = self.unpack("IQ")
         if kind == GGUFValueType.STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         if kind == GGUFValueType.ARRAY:
             return [self.value(kind) for _ in range(count)]
         return self._numbers(kind, count)
@@ -142,4 +146,4 @@ class _Cursor:
 
     def _numbers(self, kind: int, count: int) -> list[Any]:
         dtype = np.dtype(GGUFReader.gguf_scalar_to_np[GGUFValueType(kind)])
-        return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+        return np.frombuffer(self.unpack(f"{count * dtype.itemsize}s")[0], dtype).tolist()

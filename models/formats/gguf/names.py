@@ -42,6 +42,8 @@ DELTA_NET = {
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_beta": "linear_attn.in_proj_b",
     "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_ba": "linear_attn.in_proj_ba",
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
     "ssm_conv1d": "linear_attn.conv1d",
@@ -53,6 +55,12 @@ PARTICULAR = {
     "gemma3": GEMMA,
     "gemma4": GEMMA4,
     "gpt-oss": {"ffn_gate_inp": "mlp.router"},
+    "granitemoe": {
+        "ffn_gate_inp": "block_sparse_moe.router.layer",
+        "ffn_gate_up_exps.weight": "block_sparse_moe.input_linear.weight",
+        "ffn_down_exps.weight": "block_sparse_moe.output_linear.weight",
+    },
+    "qwen3next": DELTA_NET,
     "qwen35": DELTA_NET,
     "qwen35moe": DELTA_NET,
 }

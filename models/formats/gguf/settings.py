@@ -49,10 +49,10 @@ def _files(header: Header, tokenizer: bool) -> dict[str, str]:
             "generation_config.json": _sampling(header) | {"eos_token_id": vocabulary.eos_ids()},
             "tokenizer_config.json": _tokenizer_config(header, vocabulary),
         }
-        built = {"tokenizer.json": vocabulary.tokenizer().to_str()} if tokenizer else {}
+        built = {"tokenizer.json": vocabulary.definition()} if tokenizer else {}
     except CheckpointError:
         raise
-    except Exception as error:  # tokenizers raises plain Exceptions
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(f"{header.path} has an invalid value: {brief(error)}.") from error
     return built | {name: json.dumps(content) for name, content in settings.items()}
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -110,6 +111,18 @@ class Layer:
         self.edit("ffn_gate_up_exps", lambda view: view.take(swapped(len(view.rows), 2, len(view.rows) // 2)))
 
     def delta_net(self) -> None:
+        self.edit("ssm_a", lambda view: replace(view, change=lambda rate: rate.neg().log()))
+        self.edit("ssm_conv1d", lambda view: replace(view, change=lambda taps: taps[:, None]))
+
+    def inputs_by_key_head(self) -> None:
+        if gate := self.views.pop("attn_gate.weight", None):
+            joined, values = self.views.pop("attn_qkv.weight").join(gate), len(gate.rows)
+            keys = len(joined.rows) // 2 - values
+            runs = np.split(np.arange(len(joined.rows)), np.cumsum([keys, keys, values]))
+            by_head = np.hstack([run.reshape(self.config.linear_num_key_heads, -1) for run in runs])
+            self.views["ssm_in.weight"] = joined.take(by_head.reshape(-1))
+
+    def grouped_value_heads(self) -> None:
         """The file's value heads take turns among the key heads, where ours lie together by key head."""
         config = self.config
         heads, size = config.linear_num_value_heads, config.linear_value_head_dim
@@ -119,21 +132,20 @@ class Layer:
         self.split("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
         by_head, values = (swapped(heads * run, heads // key_heads, key_heads, run) for run in (1, size))
         channels = np.append(np.arange(keys), keys + values)
-        for module in ("ssm_beta", "ssm_alpha", "ssm_dt"):
-            self.edit(module, lambda view: view.take(by_head))
-        self.edit("ssm_a", lambda view: replace(view.take(by_head), change=lambda rate: rate.neg().log()))
-        self.edit("attn_gate", lambda view: view.take(values))
-        self.edit("attn_qkv", lambda view: view.take(channels))
-        self.edit("ssm_conv1d", lambda view: replace(view.take(channels), change=lambda taps: taps[:, None]))
+        orders = dict.fromkeys(("ssm_beta", "ssm_alpha", "ssm_dt", "ssm_a"), by_head)
+        for module, order in (
+            orders | {"attn_gate": values, "attn_qkv": channels, "ssm_conv1d": channels}
+        ).items():
+            self.edit(module, partial(View.take, rows=order))
         self.edit("ssm_out", lambda view: replace(view, columns=values))
 
 
 UNDO: dict[str, tuple[Callable[[Layer], None], ...]] = {
-    **dict.fromkeys(("llama", "mistral3", "smollm3", "granite"), (Layer.rotary_halves,)),
+    **dict.fromkeys(("llama", "mistral3", "smollm3", "granite", "granitemoe"), (Layer.rotary_halves,)),
     "gptneox": (Layer.qkv_by_head,),
     "gpt-oss": (Layer.woven_experts,),
-    "qwen35": (Layer.delta_net,),
-    "qwen35moe": (Layer.delta_net,),
+    "qwen3next": (Layer.delta_net, Layer.inputs_by_key_head),
+    **dict.fromkeys(("qwen35", "qwen35moe"), (Layer.delta_net, Layer.grouped_value_heads)),
 }
 
 
@@ -161,9 +173,11 @@ class GgufTensors:
             return view.change(rows) if view.change else rows
 
         def decode_rows(rows: Index) -> Packed | Tensor:
-            """A band never has rows of two parts, which are a gate and what it gates, and equally long."""
-            part, rows = _within_part(rows, len(parts[0]))
-            return decode(parts[part][rows], view.parts[part].type)
+            """A view has at most two parts, and a family takes each band from one of them."""
+            first = rows.start if isinstance(rows, slice) else rows[0]
+            if first < len(parts[0]):
+                return decode(parts[0][rows], view.parts[0].type)
+            return decode(parts[1][_shifted(rows, -len(parts[0]))], view.parts[1].type)
 
         return StoredMatrix((len(view.rows), view.row_shape[0]), decode_rows, view.rows, view.columns)
 
@@ -181,11 +195,8 @@ class GgufTensors:
         )
 
 
-def _within_part(rows: Index, length: int) -> tuple[int, Index]:
-    if isinstance(rows, slice):
-        part = rows.start // length
-        return part, slice(rows.start - part * length, rows.stop - part * length)
-    return rows[0] // length, rows % length
+def _shifted(rows: Index, by: int) -> Index:
+    return slice(rows.start + by, rows.stop + by) if isinstance(rows, slice) else rows + by
 
 
 def _arrange(header: Header, config: Config) -> dict[str, View]:

@@ -1,12 +1,14 @@
 """The tokenizer that a GGUF file describes."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tailrace.models.errors import CheckpointError
+from tailrace.models.formats.gguf.config import Json
 from tailrace.models.formats.gguf.header import Header
 from tailrace.models.formats.gguf.splitting import BY_ARCHITECTURE, SPLITTINGS
 
@@ -61,8 +63,9 @@ class Vocabulary:
         found = sorted(self._added[token] for token in endings)
         return [index for index in dict.fromkeys(stated + found) if index is not None]
 
-    def tokenizer(self) -> Tokenizer:
-        builders: dict[str, Callable[[], Tokenizer]] = {
+    def definition(self) -> str:
+        """As tokenizer.json. The library writes all but the large model, which would take it a second."""
+        builders: dict[str, Callable[[Tokenizer], Json]] = {
             "gpt2": self._byte_level,
             "llama": self._sentencepiece,
             "gemma4": self._sentencepiece,
@@ -71,30 +74,31 @@ class Vocabulary:
         }
         if self._kind not in builders:
             raise self._unsupported(f"has the tokenizer {self._kind!r}, which is not supported")
-        tokenizer = builders[self._kind]()
+        steps = Tokenizer(models.BPE())
+        model = builders[self._kind](steps)
+        return json.dumps(json.loads(steps.to_str()) | {"model": model, "added_tokens": self._added_tokens()})
+
+    def _added_tokens(self) -> list[Json]:
         # Phi-3's own tokenizer drops the white space after its markers.
         strips = self._kind == "llama" and self._header.architecture == "phi3"
-        tokenizer.add_tokens(
-            [
-                AddedToken(
-                    token,
-                    special=self._types[index] != TokenType.USER_DEFINED,
-                    normalized=False,
-                    rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
-                )
-                for token, index in self._added.items()
-            ]
-        )
-        return tokenizer
+        return [
+            {
+                "id": index,
+                "content": token,
+                "special": self._types[index] != TokenType.USER_DEFINED,
+                "rstrip": strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+                **dict.fromkeys(("lstrip", "normalized", "single_word"), False),
+            }
+            for token, index in self._added.items()
+        ]
 
-    def _byte_level(self) -> Tokenizer:
+    def _byte_level(self, tokenizer: Tokenizer) -> Json:
         name = self._value("pre", "default")
         if name == "default" and not (name := BY_ARCHITECTURE.get(self._header.architecture)):
             raise self._unsupported("is too old to name its pre-tokenizer")
         if name not in SPLITTINGS:
             raise self._unsupported(f"has the pre-tokenizer {name!r}, which is not supported")
         splitting = SPLITTINGS[name]
-        tokenizer = Tokenizer(models.BPE(self._vocab(), self._merges(), ignore_merges=splitting.whole_words))
         if self._value("normalizer.nfc", False):
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -102,13 +106,10 @@ class Vocabulary:
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.post_processor = self._frame(bos=splitting.bos, eos=name == "roberta-bpe")
-        return tokenizer
+        merges = {"merges": self._value("merges"), "ignore_merges": splitting.whole_words}
+        return {"type": "BPE", "vocab": self._vocab()} | merges
 
-    def _sentencepiece(self) -> Tokenizer:
-        vocab = self._vocab()
-        merges = self._merges() if self._kind == "gemma4" else self._merges_by_score(vocab)
-        unknown = self.roles.get("unk")
-        tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    def _sentencepiece(self, tokenizer: Tokenizer) -> Json:
         prefixed = self._value("add_space_prefix", self._kind == "llama")
         if prefixed and self._value("metaspace.prepend_scheme", None) == "first":
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -118,15 +119,17 @@ class Vocabulary:
         steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * prefixed)
         tokenizer.post_processor = self._frame(bos=True)
-        return tokenizer
+        vocab = self._vocab()
+        merges = self._value("merges") if self._kind == "gemma4" else self._merges_by_score(vocab)
+        unknown = {"unk_token": self.roles.get("unk"), "fuse_unk": True, "byte_fallback": True}
+        return {"type": "BPE", "vocab": vocab, "merges": merges} | unknown
 
-    def _wordpiece(self) -> Tokenizer:
+    def _wordpiece(self, tokenizer: Tokenizer) -> Json:
         """GGUF marks the pieces that start a word, where WordPiece marks those that continue one."""
         vocab = {
             token if token in self._added else token[1:] if token[:1] == SPACE else "##" + token: index
             for token, index in self._vocab().items()
         }
-        tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=self.roles["unk"]))
         # Older files do not say, but an uncased vocabulary has no capitals.
         lowercase = self._value("normalizer.lowercase", "A" not in vocab)
         accents = self._value("normalizer.strip_accents", None)
@@ -136,11 +139,10 @@ class Vocabulary:
         tokenizer.post_processor = processors.BertProcessing(
             *((self.roles[role], self._ids[role]) for role in ("sep", "bos"))
         )
-        return tokenizer
+        usual = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+        return {"type": "WordPiece", "vocab": vocab, "unk_token": self.roles["unk"]} | usual
 
-    def _unigram(self) -> Tokenizer:
-        pieces = list(zip(self._tokens, self._value("scores"), strict=True))
-        tokenizer = Tokenizer(models.Unigram(pieces, self._ids["unk"]))
+    def _unigram(self, tokenizer: Tokenizer) -> Json:
         table = bytes(byte & 0xFF for byte in self._value("precompiled_charsmap", []))
         if table:
             tokenizer.normalizer = normalizers.Precompiled(table)
@@ -151,26 +153,23 @@ class Vocabulary:
         )
         tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
         tokenizer.post_processor = self._frame(eos=True)
-        return tokenizer
+        pieces = list(zip(self._tokens, self._value("scores"), strict=True))
+        return {"type": "Unigram", "vocab": pieces, "unk_id": self._ids["unk"]}
 
     def _vocab(self) -> dict[str, int]:
         """Without the tokens that the converter made up for an embedding's spare rows."""
         return {token: index for index, token in enumerate(self._tokens) if token != f"[PAD{index}]"}
 
-    def _merges(self) -> list[tuple[str, str]]:
-        cuts = ((merge, merge.index(" ", 1)) for merge in self._value("merges"))
-        return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
-
-    def _merges_by_score(self, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    def _merges_by_score(self, vocab: dict[str, int]) -> list[str]:
         """SentencePiece joins whichever two neighbours make the piece with the highest score."""
         scores = self._value("scores", None) or [0.0] * len(self._tokens)
         joinable = (TokenType.NORMAL, TokenType.USER_DEFINED)
         pieces = sorted(
-            (piece for piece, index in vocab.items() if self._types[index] in joinable),
+            (piece for piece, index in vocab.items() if self._types[index] in joinable and " " not in piece),
             key=lambda piece: -scores[vocab[piece]],
         )
         return [
-            (piece[:cut], piece[cut:])
+            f"{piece[:cut]} {piece[cut:]}"
             for piece in pieces
             for cut in range(len(piece) - 1, 0, -1)
             if piece[:cut] in vocab and piece[cut:] in vocab
