@@ -5,16 +5,18 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from hashlib import sha256
 from math import ceil
 from pathlib import Path
 from time import perf_counter
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tailrace.server.engine.executor import Executor
-from tailrace.server.engine.prompt_cache.folder import BLOCK, HEADER, TRIMMED_SHARE, PageFolder, file_bytes
+from tailrace.server.engine.prompt_cache.folder import HEADER, TRIMMED_SHARE, PageFolder, file_bytes
 from tailrace.server.engine.transfer import fence
 from tailrace.server.messages import EngineConfig, EngineError
 from tailrace.server.scheduler.disk import Offer, Page
@@ -22,6 +24,8 @@ from tailrace.server.scheduler.pool import PagePool
 
 DEFAULT_BYTES = 10 << 30
 READERS = 4
+HUGE_PAGE = 2 << 20
+PREPARED_TOKENS = 8192
 MOST_WRITES = 4096  # steps' worth of offers that may wait for a slow disk
 FLUSH_SECONDS = 3  # how long an engine that is told to stop goes on writing
 
@@ -47,44 +51,44 @@ class Staging:
 
     def __init__(self, layers: list[Tensor]):
         """The layers are bytes, [pages, bytes per page]."""
-        self.layers, self.device = layers, layers[0].device
+        self.layers, device = layers, layers[0].device
         sizes = [layer.shape[1] for layer in layers]
-        size, on_gpu = file_bytes(sum(sizes)), self.device.type == "cuda"
-        memory = torch.zeros(size + BLOCK, dtype=torch.uint8, pin_memory=on_gpu)
-        image = memory[-memory.data_ptr() % BLOCK :][:size]
-        self.image = image.numpy().data
-        self.parts = image[HEADER.size :][: sum(sizes)].split(sizes)
-        self.stream = torch.cuda.Stream(self.device) if on_gpu else None  # copies do not wait for steps
+        # Within huge pages, which numpy asks for from 4 MiB up, direct I/O takes half the time.
+        size = file_bytes(sum(sizes))
+        memory = np.zeros(size + 2 * HUGE_PAGE, np.uint8)
+        image = memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+        self.image = image.data
+        self.parts = list(torch.from_numpy(image)[HEADER.size :][: sum(sizes)].split(sizes))
+        # On a stream of their own, copies and steps do not wait for each other.
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def gather(self, page: int) -> None:
-        self._copy(list(self.parts), [layer[page] for layer in self.layers])
+        with self.stream or nullcontext():
+            torch._foreach_copy_(self.parts, [layer[page] for layer in self.layers])
 
     def scatter(self, page: int) -> None:
-        self._copy([layer[page] for layer in self.layers], list(self.parts))
-
-    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        if self.stream is None:
-            torch._foreach_copy_(targets, sources)
-            return
-        with self.stream:
-            torch._foreach_copy_(targets, sources, non_blocking=True)
-        self.stream.synchronize()
+        with self.stream or nullcontext():
+            torch._foreach_copy_([layer[page] for layer in self.layers], self.parts)
 
 
 class PageStore:
     def __init__(self, folder: PageFolder, identity: bytes, executor: Executor, pools: list[PagePool]):
         self.folder, self.identity, self.pools = folder, identity, pools
         self.device = executor.kernels.device
-        self.layers = [
+        groups = [
             [executor.caches[spec].flatten(1).view(torch.uint8) for spec in group]
             for group in executor.model.cache_groups
         ]
         self.capacity = int(folder.limit * TRIMMED_SHARE)
         self.byte_seconds = 0.0
         self.writer, self.restorer, self.readers = map(ThreadPoolExecutor, (1, 1, READERS))
-        self.outgoing = [Staging(layers) for layers in self.layers]
-        self.writes: deque[Future[None]] = deque([self.writer.submit(self._recount)])
+        self.outgoing, *self.incoming = ([*map(Staging, groups)] for _ in range(1 + READERS))
         self.warned = False
+        self.writes: deque[Future[None]] = deque([self.writer.submit(self._recount)])
+        # Touching fresh memory takes longer than reading into it, so one long prompt's is touched now.
+        for layers, group in zip(groups, executor.layout.groups, strict=True):
+            pages = group.peak_pages(min(PREPARED_TOKENS, executor.layout.max_model_len), 1)
+            list(self.readers.map(Tensor.zero_, [layer[1 : 1 + pages] for layer in layers]))
 
     def has(self, group: int, page_hash: bytes) -> bool:
         return self.folder.has(self._key(group, page_hash))
@@ -110,13 +114,12 @@ class PageStore:
         wait_for_steps()
         started, share = perf_counter(), ceil(len(pages) / READERS)
         runs = [pages[start : start + share] for start in range(0, len(pages), share)]
-        good = [page for run in self.readers.map(self._read, runs) for page in run]
+        good = [page for run in self.readers.map(self._read, runs, self.incoming) for page in run]
         size = sum(len(self.outgoing[page.group].image) for page in pages)
         self.byte_seconds = (self.byte_seconds + (perf_counter() - started) / size) / 2
         return good
 
-    def _read(self, pages: list[Page]) -> list[Page]:
-        incoming = {group: Staging(self.layers[group]) for group in {page.group for page in pages}}
+    def _read(self, pages: list[Page], incoming: list[Staging]) -> list[Page]:
         good = []
         for page in pages:
             if self.folder.read(self._key(page.group, page.hash), incoming[page.group].image):
