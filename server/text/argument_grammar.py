@@ -5,15 +5,15 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from tailrace.server.text.enforcing import NOTES, PLAIN_OBJECT, json_grammar
+from tailrace.server.text.enforcing import NOTES, is_plain_object, json_grammar
 from tailrace.server.text.escaping import escaped_grammar
 from tailrace.server.text.lark import Lark, one_of
 from tailrace.server.text.markup import ArgumentSyntax
 from tailrace.server.text.request import Json
-from tailrace.server.text.schemas import Declared, fixed_values, follow, own_types, type_of
+from tailrace.server.text.schemas import Declared, fixed_values, follow, own_types, required_keys, type_of
 
 MOST_MEMBERS = 64  # the rule for an object grows with their square
-DEEPEST = 4
+DEEPEST = 8
 KEY = r"/[\w.$-]+/"
 OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
@@ -27,7 +27,7 @@ class ArgumentGrammar:
         self._lark, self._syntax = lark, syntax
         self._root: Json = {}
         self._lenient = False
-        self._objects_left = 0  # references could multiply them without end
+        self._targets: dict[int, str] = {}  # rules, by the identity of their schema
 
     def anything(self) -> str:
         lark, syntax = self._lark, self._syntax
@@ -46,7 +46,7 @@ class ArgumentGrammar:
         return members
 
     def fitting(self, schema: Json, lenient: bool) -> str:
-        self._root, self._lenient, self._objects_left = schema, lenient, MOST_MEMBERS
+        self._root, self._lenient = schema, lenient
         try:
             if self._syntax.kind == "json" or OTHER_REFERENCE.search(json.dumps(schema)):
                 raise Inexpressible
@@ -97,16 +97,10 @@ class ArgumentGrammar:
 
     def _object(self, schema: Json, depth: int) -> str:
         lark, syntax = self._lark, self._syntax
-        properties, required = schema.get("properties"), schema.get("required", [])
-        if not (
-            schema.keys() <= PLAIN_OBJECT | {"additionalProperties"}
-            and schema.get("additionalProperties", False) is False
-            and isinstance(properties, dict)
-            and isinstance(required, list)
-            and len(properties) <= MOST_MEMBERS
-            and all(isinstance(key, str) and key in properties for key in required)
-            and all(re.fullmatch(KEY[1:-1], key) for key in properties)
-        ):
+        if not is_plain_object(schema):
+            raise Inexpressible
+        properties, required = schema["properties"], required_keys(schema)
+        if len(properties) > MOST_MEMBERS or not all(re.fullmatch(KEY[1:-1], key) for key in properties):
             raise Inexpressible
         keys = sorted(properties, key=str.lower) if syntax.sorts_keys else list(properties)
         members = [
@@ -173,16 +167,24 @@ class ArgumentGrammar:
                     options.append(self._string())
             return one_of(options)
         if isinstance(schema, dict) and schema.keys() - NOTES == {"$ref"}:
-            schema = follow(self._root, schema["$ref"]) or schema
+            return self._referred(schema, depth)
         if isinstance(schema, dict) and depth < DEEPEST:
             if schema.get("type") == "array" and schema.keys() - NOTES == {"type", "items"}:
                 item = lark.name("item", self._value(schema["items"], depth + 1))
                 return self._enclosed(self._repeated(item), "[", "]")
-            if schema.get("type") == "object" and self._objects_left > 0:
-                self._objects_left -= 1
+            if schema.get("type") == "object":
                 with suppress(Inexpressible):
                     return self._object(schema, depth + 1)
         return self._json(schema)
+
+    def _referred(self, schema: Json, depth: int) -> str:
+        """One rule for each target, which may then refer to itself."""
+        if (target := follow(self._root, schema["$ref"])) is None or depth >= DEEPEST:
+            return self._json(schema)
+        if id(target) not in self._targets:
+            name = self._targets[id(target)] = f"target{len(self._targets)}"
+            self._lark.define(name, self._value(target, depth + 1))
+        return self._targets[id(target)]
 
     def _json(self, schema: Any) -> str:
         shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}

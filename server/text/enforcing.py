@@ -9,12 +9,11 @@ import regex
 from llguidance import regex_to_lark
 
 from tailrace.server.text.request import Json
-from tailrace.server.text.schemas import TYPES, Declared
+from tailrace.server.text.schemas import TYPES, Declared, required_keys
 
 # White space is fixed, since a model that may write any amount of it sometimes never stops.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 NOTES = {"title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"}
-PLAIN_OBJECT = NOTES | {"type", "properties", "required"}
 LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 MATCH_SECONDS = 0.05
 
@@ -38,11 +37,18 @@ def rewrite(schema: Any, change: Callable[[Json], Json]) -> Any:
 def closed(parameters: Json) -> Json:
     """A tool gets no arguments but those it declares, unless its schema says more than that."""
     schema: Json = {"type": "object"} | (parameters or {"properties": {}})
-    properties, required = schema.get("properties"), schema.get("required", [])
-    plain = schema.keys() <= PLAIN_OBJECT and isinstance(properties, dict) and isinstance(required, list)
-    if plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
-        return schema | {"additionalProperties": False}
-    return schema
+    return schema | {"additionalProperties": False} if is_plain_object(schema) else schema
+
+
+def is_plain_object(schema: Json) -> bool:
+    """It lists its members, and says no more about them than which are required."""
+    properties = schema.get("properties")
+    return (
+        schema.keys() <= NOTES | {"type", "properties", "required", "additionalProperties"}
+        and schema.get("additionalProperties", False) is False
+        and isinstance(properties, dict)
+        and required_keys(schema) <= properties.keys()
+    )
 
 
 def without_look_arounds(schema: Json) -> Json:
@@ -57,10 +63,10 @@ def without_look_arounds(schema: Json) -> Json:
 
 def outline(schema: Json) -> Json:
     """Only the arguments' names and types, and which are required."""
-    declared, required = Declared.by(schema), schema.get("required")
+    declared, required = Declared.by(schema), required_keys(schema)
     types = {key: sorted(declared.member(key).types & {*TYPES.values(), "object"}) for key in declared.keys}
     properties = {key: {"type": names} if names else {} for key, names in types.items()}
-    needed = [key for key in properties if isinstance(required, list) and key in required]
+    needed = [key for key in properties if key in required]
     return closed({"properties": properties, "required": needed}) if properties else {"type": "object"}
 
 

@@ -23,7 +23,7 @@ from tailrace.server.text.renderer import (
     say,
 )
 from tailrace.server.text.request import Json
-from tailrace.server.text.schemas import Declared
+from tailrace.server.text.schemas import Declared, required_keys
 
 # Each also does what those before it do.
 AS_GIVEN, TOOLS, LATE_SYSTEM, TURNS, NO_SYSTEM, PLAIN_TEXT = LEVELS = range(6)
@@ -73,9 +73,9 @@ def reworded(tool: Json, plain: bool) -> Json:
     description = function.get("description") or ""
     if plain:  # the template sees one type for each parameter, and the model still sees all
         description = f"{description}\nParameters: {json.dumps(schema, ensure_ascii=False)}".lstrip()
-        declared, required = Declared.by(schema), schema.get("required")
+        declared, required = Declared.by(schema), required_keys(schema)
         properties = {key: plain_parameter(declared.member(key)) for key in declared.keys}
-        named = [key for key in properties if isinstance(required, list) and key in required]
+        named = [key for key in properties if key in required]
         schema = {"type": "object", "properties": properties, "required": named}
     return tool | {"function": {"name": function["name"], "description": description, "parameters": schema}}
 

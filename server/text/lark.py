@@ -6,11 +6,13 @@ from collections.abc import Iterable
 
 from llguidance import regex_to_lark
 
+from tailrace.server.text import limits
 from tailrace.server.text.markup import CALL_ID, MARKER
 from tailrace.server.text.request import Json
 from tailrace.server.text.tokenizer import Tokenizer
 
 ANYTHING = "(?s:.*)"
+MOST_WRITTEN = 4 * limits.GRAMMAR_BYTES
 
 
 def escape(text: str) -> str:
@@ -24,29 +26,39 @@ def one_of(options: Iterable[str]) -> str:
 class Lark:
     def __init__(self, tokenizer: Tokenizer):
         self._tokenizer = tokenizer
-        self._rules: list[str] = []
+        self._written = 0
+        self._rules: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
         self._grammars: dict[str, Json] = {}
 
     def finish(self, start: str) -> str:
-        top = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        top = {
+            "lark_grammar": "\n".join(
+                f"{name}: {body}" for name, body in ({"start": start} | self._rules).items()
+            )
+        }
         return json.dumps({"grammars": [top, *self._grammars.values()]})
 
     def define(self, name: str, body: str) -> str:
-        if (rule := f"{name}: {body}") not in self._rules:
-            self._rules.append(rule)
+        self._rules[name] = self._count(body)
         return name
 
     def name(self, prefix: str, body: str, attributes: str = "") -> str:
         """A rule, or a terminal if the prefix is in capitals."""
-        if (prefix, body) not in self._names:
-            self._names[prefix, body] = name = f"{prefix}{len(self._names)}"
-            self._rules.append(f"{name}{attributes}: {body}")
-        return self._names[prefix, body]
+        name = self._names.setdefault((prefix, body), f"{prefix}{len(self._names)}")
+        self.define(name + attributes, body)
+        return name
 
     def embed(self, grammar: Json) -> str:
         named = grammar | {"name": f"part{len(self._grammars)}"}
-        return "@" + self._grammars.setdefault(json.dumps(grammar), named)["name"]
+        return "@" + self._grammars.setdefault(self._count(json.dumps(grammar)), named)["name"]
+
+    def _count(self, text: str) -> str:
+        """Repeats count too, since references can make a small schema take for ever to write."""
+        self._written += len(text)
+        if self._written > MOST_WRITTEN:
+            raise ValueError(f"it is larger than the limit of {limits.GRAMMAR_BYTES} bytes")
+        return text
 
     def literal(self, text: str) -> str:
         """In small pieces, since the lexer never goes back to the shorter of two that start alike."""

@@ -8,6 +8,7 @@ from tailrace.server.text.markup import Markup
 from tailrace.server.text.parser import ReplySpec, Stage
 from tailrace.server.text.request import Conversation, RequestError
 from tailrace.server.text.template import ChatTemplate
+from tailrace.server.text.thinking import SWITCHES
 from tailrace.server.text.tokenizer import Tokenizer
 
 PROMPT_TAIL = 16  # tokens; enough to hold a marker of reasoning
@@ -48,7 +49,7 @@ def plan_reply(
     )
 
     # Some models think whatever their prompt says, and so have their thought closed at once.
-    switched_on = conversation.template_variables.get("enable_thinking") is True
+    switched_on = any(conversation.template_variables.get(name) is True for name in SWITCHES)
     thinks = switched_on or (conversation.thinking is not False and conversation.reasoning_effort != "none")
     tokens, budget = conversation.reasoning_budget if thinks else 0, None
     if tokens is not None and (stage == "reasoning" or (stage == "start" and markup.thinks)):

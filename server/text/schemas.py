@@ -40,6 +40,10 @@ def own_types(schema: Json) -> set[str]:
     return {kind for kind, keyword in (("object", "properties"), ("array", "items")) if keyword in schema}
 
 
+def required_keys(schema: Json) -> set[str]:
+    return {key for key in listed(schema.get("required")) if isinstance(key, str)}
+
+
 class Declared:
     """A value at this place fits one of `schemas`. Schemas come from users, so any part may be nonsense."""
 

@@ -193,3 +193,17 @@ def test_a_custom_tools_grammar_is_enforced(name, form, right, wrong):
     chat = Chat(name, tools=[Tool("weather", "", parameters, input_form=form)])
     assert chat.allows(start + written(right) + end) and not chat.allows(start + written(wrong) + end)
     assert chat.hears(start + written(right) + end) == [("weather", {"input": right})]
+
+
+def test_a_recursive_schema_is_enforced_in_bare_keys():
+    node = {"type": "object", "properties": {f"key{n}": {"$ref": "#/$defs/Node"} for n in range(30)}}
+    chat = Chat("gemma4", tools=[Tool("tree", "", node | {"$defs": {"Node": node}}, strict=True)])
+    assert chat.allows("<|tool_call>call:tree{key1:{key2:{},key3:{key1:{}}}}<tool_call|>")
+    assert not chat.allows("<|tool_call>call:tree{key1:{key2:3}}<tool_call|>")
+
+
+def test_definitions_that_each_argument_repeats_count_toward_the_limit():
+    properties = {f"key{n}": {"$ref": "#/$defs/Big", "maximum": n} for n in range(60)}
+    schema = {"properties": properties, "$defs": {"Big": {"enum": list(range(10_000))}}}
+    with pytest.raises(RequestError, match="big cannot be enforced: it is larger than the limit"):
+        Chat("qwen3_coder", tools=[Tool("big", "", schema, strict=True)])
