@@ -24,6 +24,7 @@ WITHOUT_EFFECT = {
     "max_num_batched_tokens",
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",
+    "fill_kv_cache",
     "enforce_eager",
     "speculation",
     "prompt_cache_dir",
