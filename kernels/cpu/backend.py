@@ -59,6 +59,7 @@ class CpuKernels(Kernels, Launcher):
             self.recording, self.programs, stores, self.stores = None, [], self.stores, []
         if stores:
             mixers.touch_pages_first(programs[0], stores)
+        # A recording that begins with `take` has nothing for all rows, and need not wake the threads for it.
         busy = [(index, program) for index, program in enumerate(programs) if any(map(any, program.parts))]
 
         def replay(rows: int, named: int | None = None) -> Tensor:

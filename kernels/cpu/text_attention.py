@@ -133,11 +133,8 @@ def attend(
         put_heads(values + kv_head * size, range(row, row + count), 2, 0, page + panel_bytes, segment_bytes)
         words = slot_bytes // 4
         for start in range(0, panel_bytes, segment_bytes):
-            source, target, panel = (
-                floats_at(staged + start),
-                floats_at(page + start),
-                page + panel_bytes + start,
-            )
+            source, target = floats_at(staged + start), floats_at(page + start)
+            panel = page + panel_bytes + start  # of values
             for word in range(0, words, LANES):
                 for index in range(0, PAGE_SIZE, LANES):
                     transpose(source + index * words + word, words, target + word * PANEL + index)
