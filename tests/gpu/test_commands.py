@@ -56,8 +56,8 @@ def test_an_operand_that_the_next_turn_overwrites_is_a_race(in_flight, races):
 
 
 def test_gpu_check_rehearses_in_order_of_worth_without_the_front_end(tmp_path):
-    for name in "fastapi", "pydantic":
-        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    absent = dict.fromkeys(["fastapi", "pydantic", "mistral_common"])  # the last would import pydantic
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update({absent})")
     saved = tmp_path / "rows.md"
     table = output_of("benchmarks/gpu_check.py", "--rehearse", "--output", saved, PYTHONPATH=str(tmp_path))
     assert table == saved.read_text() and table.count("| engine, ") == 18
