@@ -43,9 +43,9 @@ def drop_from_memory(folder: str) -> None:
 def restart(model: str, corpus: Corpus, folder: str, rounds: int) -> None:
     [prompt] = corpus.draw(Workload(1, 1, 8000, 1)).prompts
     first = None
-    for start in ["computed", *["after kill -9", "after a restart"] * rounds]:
+    for start in ["without a cache", "while writing", *["after kill -9", "after a restart"] * rounds]:
         drop_from_memory(folder)
-        with tailrace(model, ["--prompt-cache-dir", folder]) as server:
+        with tailrace(model, ["--prompt-cache-dir", folder] if first else []) as server:
             settle(server.process)
             seconds, logprobs = complete(server, prompt)
             first = first or (seconds, logprobs)

@@ -31,10 +31,10 @@ def header(key: bytes, image: memoryview) -> bytes:
     return HEADER.pack(b"tailrace", FORMAT_VERSION, key, xxh3_128_digest(image[HEADER.size :]))
 
 
-def open_private(path: Path, flags: int) -> FileIO:
+def open_private(path: Path, mode: str, flags: int = 0) -> FileIO:
     """Follows no link, and never waits for a pipe that stands in a file's place."""
     extra = flags | os.O_NOFOLLOW | os.O_NONBLOCK
-    return FileIO(path, "r+", opener=lambda name, usual: os.open(name, usual | extra, 0o600))
+    return FileIO(path, mode, opener=lambda name, usual: os.open(name, usual | extra, 0o600))
 
 
 def bypass_page_cache(file: FileIO) -> None:
@@ -69,7 +69,7 @@ class PageFolder:
     def read(self, key: bytes, image: memoryview) -> bool:
         """A file that is not this very page is removed, so that the page is written again."""
         path = self.path / key.hex()
-        with suppress(OSError), open_private(path, 0) as file:
+        with suppress(OSError), open_private(path, "r") as file:
             bypass_page_cache(file)
             status = os.fstat(file.fileno())
             plausible = (status.st_uid, status.st_size) == (os.geteuid(), len(image))
@@ -97,7 +97,7 @@ class PageFolder:
             self._make_room(ledger, len(image))
             partial = self.path / "partial"  # one name will do under the lock, so crashes leave no litter
             try:
-                with open_private(partial, os.O_CREAT | os.O_EXCL) as file:
+                with open_private(partial, "x") as file:
                     bypass_page_cache(file)
                     while image:
                         image = image[file.write(image) :]
@@ -115,7 +115,7 @@ class PageFolder:
     def _lock(self) -> Iterator[FileIO]:
         """Keeps other writers out. Yields the file that counts the pages' bytes."""
         self.create()  # the user may have removed it
-        with open_private(self.path / "usage", os.O_CREAT) as ledger:
+        with open_private(self.path / "usage", "r+", os.O_CREAT) as ledger:
             fcntl.flock(ledger, fcntl.LOCK_EX)
             (self.path / "partial").unlink(missing_ok=True)
             yield ledger

@@ -83,6 +83,8 @@ class PageStore:
         self.byte_seconds = 0.0
         self.writer, self.restorer, self.readers = map(ThreadPoolExecutor, (1, 1, READERS))
         self.outgoing, *self.incoming = ([*map(Staging, groups)] for _ in range(1 + READERS))
+        if sum(len(staging.image) for staging in self.outgoing) > self.capacity:
+            log.warning("--prompt-cache-bytes is %d, too few for one page of this model.", folder.limit)
         self.warned = False
         self.writes: deque[Future[None]] = deque([self.writer.submit(self._recount)])
         # Touching fresh memory takes longer than reading into it, so one long prompt's is touched now.
