@@ -16,6 +16,8 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
@@ -41,9 +43,11 @@ def is_gguf(path: Path) -> bool:
 
 
 def refuse_adapter(folder: Path, available: Collection[str], model: str) -> None:
-    if "adapter_config.json" in available and not any(name in available for name in WEIGHT_FILES):
-        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
-        raise CheckpointError(f"{model} is a LoRA adapter, not a model; merge it into {base} and serve that.")
+    if ADAPTER_CONFIG in available and not any(name in available for name in WEIGHT_FILES):
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
+        raise CheckpointError(
+            f"{model} is a LoRA adapter, not a model; serve {base} with --lora-modules NAME={model}."
+        )
 
 
 def weight_files(folder: Path, available: Collection[str], model: str) -> list[str]:

@@ -12,7 +12,14 @@ from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects
 
 from tailrace.models.errors import CheckpointError, brief
-from tailrace.models.folder import WEIGHT_FILES, is_gguf, refuse_adapter, weight_files
+from tailrace.models.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    WEIGHT_FILES,
+    is_gguf,
+    refuse_adapter,
+    weight_files,
+)
 from tailrace.models.formats.gguf.config import refuse_architecture
 from tailrace.models.formats.gguf.files import DEFAULT_TAG, choose, gguf_models
 
@@ -39,7 +46,7 @@ SMALL_FILES = [
     *POOLING_FILES,
     *(name for name in WEIGHT_FILES if name.endswith(".json")),
     "config.json",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "generation_config.json",
     "quantize_config.json",
     "tokenizer_config.json",
@@ -84,6 +91,14 @@ def download(
     repository = _Repository(name.removeprefix("hf.co/"), tag, revision, cache_dir)
     with _explained(repository.name, revision):
         return repository.cached(weights) or repository.fetch(weights, overrides)
+
+
+def download_adapter(name: str, cache_dir: str | None = None) -> Path:
+    """Returns the adapter's folder. One that is already in the cache needs no network."""
+    if os.path.isdir(path := os.path.expanduser(name)):
+        return Path(path)
+    with _explained(name, None):
+        return _Repository(name.removeprefix("hf.co/"), None, None, cache_dir).adapter()
 
 
 def _listing(folder: Path) -> list[str]:
@@ -145,6 +160,22 @@ class _Repository:
             Checkpoint(folder, dummy=True, overrides=overrides)
             self._download(files, folder.name)
         return folder
+
+    def adapter(self) -> Path:
+        for file in ADAPTER_FILES:
+            found = [
+                hub.try_to_load_from_cache(self.name, one, self.cache_dir) for one in (ADAPTER_CONFIG, file)
+            ]
+            if all(isinstance(path, str) for path in found):
+                return Path(str(found[0])).parent
+        available = [
+            file.rfilename for file in hub.model_info(self.name, timeout=TIMEOUT_SECONDS).siblings or ()
+        ]
+        if ADAPTER_CONFIG not in available:
+            raise CheckpointError(f"{self.name} is not an adapter: it has no {ADAPTER_CONFIG}.")
+        return self._download(
+            [ADAPTER_CONFIG, *[file for file in ADAPTER_FILES if file in available][:1]], None
+        )
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         return Path(

@@ -17,6 +17,7 @@ class Model:
     spec: ModelSpec
     kernels: Kernels
     parameters: Parameters
+    adapter_digests: tuple[bytes, ...] = ()
 
     def forward(self, batch: Batch, caches: Caches) -> Tensor:
         """Fills the caches, and returns the hidden states of the rows that the batch names."""
@@ -46,13 +47,11 @@ class Model:
     def encode(self, batch: Batch, caches: Caches) -> Tensor:
         """Runs the encoder, and stores the keys and values that each cross attention makes of its result."""
         assert self.spec.encoder
-        hidden = Stack(
-            self.spec.encoder, self.kernels, self.parameters, replace(batch, outputs=None), {}
-        ).forward()
+        encoder = Stack(self.spec.encoder, self.kernels, self.parameters, replace(batch, outputs=None), {})
+        hidden = encoder.forward()
         for spec, mixer in self.parameters.mixers.items():
             if isinstance(spec, AttentionSpec) and isinstance(mixer, Attention) and spec.source:
-                keys_and_values = self.kernels.linear(hidden, self.parameters.linears[spec.source])
-                self.kernels.store(keys_and_values, mixer, caches[spec], batch)
+                self.kernels.store(encoder.linear(hidden, spec.source), mixer, caches[spec], batch)
         return hidden
 
     @cached_property

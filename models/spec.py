@@ -158,6 +158,12 @@ class StackSpec:
         """After it, each row depends on itself alone."""
         return [block for block in self.layers[-1].blocks if any(find_mixers(block))][-1]
 
+    @cached_property
+    def late_projections(self) -> set[Projection]:
+        """Those after the last mixing block."""
+        blocks = self.layers[-1].blocks
+        return set(find((blocks[blocks.index(self.last_mixing_block) + 1 :], self.narrow), Projection))
+
 
 @dataclass(frozen=True, eq=False)
 class PoolingSpec:

@@ -1,7 +1,7 @@
 """Runs whatever stack of layers a spec describes, in kernel operations and column slices alone."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from tailrace.kernels.interface import (
     Linear,
     Norm,
 )
+from tailrace.kernels.interface.lora import Lora
 from tailrace.models.spec import (
     AttentionSpec,
     Block,
@@ -49,6 +50,7 @@ class Parameters:
     expert_scales: dict[ExpertsSpec, Tensor | None]
     layer_scales: dict[LayerSpec, float]
     all_reduce: Callable[[Tensor], object] | None  # if they are one rank's shard
+    loras: dict[Projection, Lora] = field(default_factory=dict)
 
     @cached_property
     def experts(self) -> dict[ExpertsSpec, Experts]:
@@ -204,7 +206,11 @@ class Stack:
         return residual if x is None else self.kernels.add(residual, x, scale, scale * self.spec.update_scale)
 
     def linear(self, x: Tensor, projection: Projection, float32: bool = False) -> Tensor:
-        return self.kernels.linear(x, self.parameters.linears[projection], float32)
+        linear, batch = self.parameters.linears[projection], self.batch
+        if batch.adapters is None or not (lora := self.parameters.loras.get(projection)):
+            return self.kernels.linear(x, linear, float32)
+        named = batch.outputs if projection in self.spec.late_projections else None
+        return self.kernels.lora_linear(x, linear, lora, batch.adapters, named, float32)
 
     def norm(self, x: Tensor, norm: NormSpec) -> Tensor:
         return self.kernels.norm(x, self.parameters.norms[norm])

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -153,7 +153,11 @@ class LLM:
         self._check_ability("generate")
         if fields.get("max_tokens", 0) is None:  # over HTTP, null would be the default
             fields["max_tokens"] = -1
-        return self._service.frontend.prepare(_validate(body, **fields).generation())
+        checked, service = _validate(body, **fields), self._service
+        if service.adapters and checked.model and checked.model not in service.names:
+            raise RequestError(f"model: must be one of {', '.join(service.names)}.", "model")
+        adapter = service.adapters.get(checked.model or "", 0)
+        return service.frontend.prepare(replace(checked.generation(), adapter=adapter))
 
     def _pool(self, body: PoolingBody) -> np.ndarray:
         return self._service.pool(body.request(self._service.pooler, tenant=0))

@@ -33,6 +33,7 @@ class EngineConfig:
     speculation: Literal["auto", "ngram", "off"] = "auto"  # "ngram" keeps no draft model
     load_format: Literal["auto", "dummy"] = "auto"  # "dummy" makes random weights, for benchmarks
     hf_overrides: dict[str, Any] | None = None  # laid over config.json
+    adapters: tuple[tuple[str, str], ...] = ()  # each one's name and local folder
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,7 @@ class Request:
     reasoning_budget: ReasoningBudget | None = None
     prediction: tuple[int, ...] = ()  # likely output, used for drafts
     cache_salt: bytes = b""  # only requests with equal salts share cached pages
+    adapter: int = 0  # which of the config's, counted from 1; 0 is the base
     tenant: int = 0  # tenants share the engine fairly
     # What an encoder-decoder reads: 1 to max_model_len tokens. `prompt` is then Ready's `decoder_prompt`.
     encoder_prompt: tuple[int, ...] = ()

@@ -11,6 +11,7 @@ from tailrace.kernels.cpu import mixers, rowwise, sampling
 from tailrace.kernels.cpu.functions import ACTIVATIONS
 from tailrace.kernels.cpu.launcher import Launcher
 from tailrace.kernels.cpu.linear import embed, multiply
+from tailrace.kernels.cpu.lora import lora_linear, pack_lora
 from tailrace.kernels.cpu.memory import Workspace
 from tailrace.kernels.cpu.packing import pack
 from tailrace.kernels.cpu.pooling import POOLINGS, pool
@@ -33,6 +34,7 @@ from tailrace.kernels.interface import (
     SamplingBatch,
     Scores,
 )
+from tailrace.kernels.interface.lora import Lora, LowRank
 
 
 class CpuKernels(Kernels, Launcher):
@@ -147,6 +149,20 @@ class CpuKernels(Kernels, Launcher):
 
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
         return multiply(self, x, linear, len(x))
+
+    def pack_lora(self, updates: Sequence[LowRank], gated: bool) -> Lora:
+        return pack_lora(updates, gated, self.dtype, self.arena)
+
+    def lora_linear(
+        self,
+        x: Tensor,
+        linear: Linear,
+        lora: Lora,
+        adapters: Tensor,
+        named: Tensor | None,
+        float32: bool = False,
+    ) -> Tensor:
+        return lora_linear(self, x, linear, lora, adapters, named)
 
     def attention(self, qkv: Tensor, attention: Attention, cache: Tensor | None, batch: Batch) -> Tensor:
         if cache is None:

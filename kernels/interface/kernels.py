@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tailrace.kernels.interface.lora import Lora, LowRank
 from tailrace.kernels.interface.operands import (
     IDENTITY,
     Activation,
@@ -99,6 +100,25 @@ class Kernels(ABC):
     @abstractmethod
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
         """activation(x @ weight.T + bias). `float32` asks for a result that was never rounded."""
+
+    @abstractmethod
+    def pack_lora(self, updates: Sequence[LowRank], gated: bool) -> Lora:
+        """One update for each adapter. `gated` is that of the linear layer's activation."""
+
+    @abstractmethod
+    def lora_linear(
+        self,
+        x: Tensor,
+        linear: Linear,
+        lora: Lora,
+        adapters: Tensor,
+        named: Tensor | None,
+        float32: bool = False,
+    ) -> Tensor:
+        """As `linear`, with the weight of each row's adapter: adapters[row], or adapters[named[row]].
+
+        Adapters count from 1, and 0 is none. It is fastest if rows with the same one are neighbours.
+        """
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm) -> Tensor:

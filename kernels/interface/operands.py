@@ -129,6 +129,7 @@ class Batch:
     # For the model alone.
     outputs: Tensor | None = None  # the rows whose hidden states are wanted; all by default
     token_types: Tensor | None = None  # [rows]
+    adapters: Tensor | None = None  # [rows]: counted from 1, and 0 for none
 
 
 class SamplingBatch(NamedTuple):

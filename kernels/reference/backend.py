@@ -1,7 +1,7 @@
 """The interface, in plain torch."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,8 +25,10 @@ from tailrace.kernels.interface import (
     Scores,
     Transform,
 )
+from tailrace.kernels.interface.lora import Lora, LowRank
 from tailrace.kernels.interface.quantize import bands_of
 from tailrace.kernels.reference import mixers, sampling
+from tailrace.kernels.reference.lora import add_lora, pack_lora
 from tailrace.kernels.reference.pointwise import activate, normalize
 
 
@@ -84,6 +86,23 @@ class ReferenceKernels(Kernels):
 
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
         return project(x, linear)
+
+    def pack_lora(self, updates: Sequence[LowRank], gated: bool) -> Lora:
+        return pack_lora(updates, self.device, self.dtype)
+
+    def lora_linear(
+        self,
+        x: Tensor,
+        linear: Linear,
+        lora: Lora,
+        adapters: Tensor,
+        named: Tensor | None,
+        float32: bool = False,
+    ) -> Tensor:
+        products = project(x, replace(linear, activation=IDENTITY))
+        return activate(
+            add_lora(products, x, lora, adapters if named is None else adapters[named]), linear.activation
+        )
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return normalize(x, norm)

@@ -1,7 +1,7 @@
 """The interface, in Triton and cuBLAS. No operation waits for the device."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -25,6 +25,7 @@ from tailrace.kernels.interface import (
     SamplingBatch,
     Scores,
 )
+from tailrace.kernels.interface.lora import Lora, LowRank
 from tailrace.kernels.triton import pointwise, sampling, weights
 from tailrace.kernels.triton.attention import attend
 from tailrace.kernels.triton.attention_plan import Planner
@@ -32,6 +33,7 @@ from tailrace.kernels.triton.delta_net import delta_net
 from tailrace.kernels.triton.experts import mix_experts
 from tailrace.kernels.triton.gpu import INTERPRETER, capture, open_gpu
 from tailrace.kernels.triton.linear import embed, project
+from tailrace.kernels.triton.lora import lora_linear, pack_lora
 from tailrace.kernels.triton.norm import add_norm
 from tailrace.kernels.triton.pooling import pool
 from tailrace.kernels.triton.rotary import cache_shape, own_pages, rotate_and_store
@@ -84,6 +86,20 @@ class TritonKernels(Kernels):
 
     def linear(self, x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
         return project(self.gpu, x.to(self.dtype), linear, float32)
+
+    def pack_lora(self, updates: Sequence[LowRank], gated: bool) -> Lora:
+        return pack_lora(updates, self.device, self.dtype)
+
+    def lora_linear(
+        self,
+        x: Tensor,
+        linear: Linear,
+        lora: Lora,
+        adapters: Tensor,
+        named: Tensor | None,
+        float32: bool = False,
+    ) -> Tensor:
+        return lora_linear(self.gpu, x.to(self.dtype), linear, lora, adapters, named, float32)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return add_norm(self.gpu, x, None, 1.0, norm, torch.float32)

@@ -1,6 +1,7 @@
 """The routes that run the model, for HTTP and for batch files alike."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from tailrace.server.api.protocols.anthropic import MessagesBody
 from tailrace.server.api.protocols.body import GenerationBody
@@ -12,6 +13,7 @@ from tailrace.server.api.protocols.ollama.body import (
     OllamaEmbeddingBody,
     OllamaGenerateBody,
 )
+from tailrace.server.api.protocols.ollama.catalogue import TAG
 from tailrace.server.api.protocols.pooling import ClassifyBody, EmbeddingsBody, PoolingBody, RerankBody
 from tailrace.server.api.protocols.reply import Reply, Whole
 from tailrace.server.api.protocols.responses.body import ResponsesBody
@@ -50,7 +52,10 @@ class Routes:
         """Checks the request in full, and does not start it."""
         self._check_ability(body)
         body.attach(self._service.frontend, self._stores[tenant])
-        return body.reply(await self._service.prepare(body.generation, tenant), model)
+        listed = model if model in self._service.names else model.removesuffix(TAG)
+        adapter = self._service.adapters.get(listed, 0)
+        job = await self._service.prepare(lambda: replace(body.generation(), adapter=adapter), tenant)
+        return body.reply(job, model)
 
     async def answer(self, body: ModelBody, model: str, tenant: int = 0) -> Whole:
         """Cancelling this stops the work."""

@@ -99,4 +99,5 @@ class Runner:
         if envelope.url not in ROUTES:
             raise RequestError(f"url: must be one of {', '.join(ROUTES)}.")
         body = parse(to_json(envelope.body | {"stream": False}), ROUTES[envelope.url])
-        return (await self._routes.answer(body, self._service.names[0])).json
+        name = body.model if body.model and body.model in self._service.adapters else self._service.names[0]
+        return (await self._routes.answer(body, name)).json

@@ -29,7 +29,10 @@ def model_digest(config: EngineConfig) -> str:
     model = Path(config.model)
     files = [model] if model.is_file() else [one for one in model.iterdir() if one.suffix in WEIGHT_SUFFIXES]
     digest = hashlib.sha256(to_json([config.quantization, config.load_format == "dummy"]))
-    for path in sorted(files):
+    adapters = [
+        one for _, folder in sorted(config.adapters) for one in sorted(Path(folder).glob("adapter_*.*"))
+    ]
+    for path in sorted(files) + adapters:
         size = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):

@@ -58,7 +58,8 @@ def model_list(
     for index, settings in enumerate(own):
         given: dict[str, Any] = (shared if index else first.flags | {"served_model_name": names}) | settings
         served = given.pop("served_model_name", None) or [given["model"]]
-        listed.append(NamedChoice(list(dict.fromkeys(served)), ModelChoice.of(**given)))
+        choice = ModelChoice.of(**given)
+        listed.append(NamedChoice(choice.names(list(dict.fromkeys(served))), choice))
     [(name, count)] = Counter(name for one in listed for name in one.names).most_common(1)
     if count > 1:
         raise typer.BadParameter(f"two models are called {name}; give each a name in a --config file.")

@@ -44,6 +44,7 @@ JSON = {"parser": json_object, "metavar": "JSON"}
 FLAGS: dict[str, dict[str, Any]] = {
     "revision": {"help": "Branch, tag or commit on Hugging Face."},
     "download_dir": {"help": "Where models are kept. By default, in HF_HOME."},
+    "lora_modules": {"help": "LoRA adapters, which a request names as its model.", "metavar": "NAME=PATH"},
     "chat_template": {"help": "A Jinja file, instead of the model's own."},
     "default_chat_template_kwargs": {"help": "The template's variables, unless a request sets them.", **JSON},
     "generation_config": {"help": "Sampling defaults: auto for the model's, vllm for none, or a folder."},

@@ -23,14 +23,14 @@ ALIASES = {
     "--rope-theta": "--hf-overrides.rope_theta",
 }
 VALUE_ALIASES = {("--dtype", "half"): "float16", ("--dtype", "float"): "float32"}
-LISTS = {"--served-model-name", "--api-key", "--allowed-origins", "--allowed-hosts"}
+LISTS = {"--served-model-name", "--api-key", "--allowed-origins", "--allowed-hosts", "--lora-modules"}
 
 # What the checkpoint tells us, what is always on, and what tunes parts that only vLLM has. A flag that would
-# change the answers, such as --enable-lora, is not among them.
+# change the answers, such as --logits-processors, is not among them.
 NEEDLESS_SWITCHES = re.compile(
     r"--(no-)?(trust-remote-code|async-scheduling|language-model-only"
     r"|enable-(auto-tool-choice|chunked-prefill|reasoning|expert-parallel|prompt-tokens-details)"
-    r"|enable-(request-id-headers|log-requests)"
+    r"|enable-(request-id-headers|log-requests|lora)|fully-sharded-loras"
     r"|disable-(log-requests|log-stats|uvicorn-access-log|custom-all-reduce|cascade-attn))"
 )
 NEEDLESS_OPTIONS = re.compile(
@@ -38,7 +38,7 @@ NEEDLESS_OPTIONS = re.compile(
     r"|(speculative|compilation|structured-outputs)-config|(guided-decoding|attention|distributed-executor)-backend"
     r"|chat-template-content-format|swap-space|block-size|max-seq-len-to-capture|max-cudagraph-capture-size"
     r"|limit-mm-per-prompt|mm-[\w-]+|media-io-kwargs|allowed-local-media-path|mamba-[\w-]+"
-    r"|uvicorn-log-level|seed)"
+    r"|max-(cpu-)?loras|max-lora-rank|lora-(dtype|extra-vocab-size)|uvicorn-log-level|seed)"
 )
 NEEDLESS_VALUES = {
     "--quantization": r"(awq|gptq)(_marlin)?|fp8|gguf|mxfp4|compressed-tensors|moe_wna16",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -79,6 +80,9 @@ class Engine:
             self.scheduler.disk.store.flush()
 
     def add(self, request: Request) -> None:
+        if request.adapter:  # its pages are its own
+            digest = self.runner.executor.model.adapter_digests[request.adapter - 1]
+            request = replace(request, cache_salt=digest + request.cache_salt)
         state = self.states[request.id] = RequestState(request, self.ready.vocab_size)
         if request.grammar is None:
             self.scheduler.add(state)

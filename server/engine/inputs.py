@@ -11,9 +11,9 @@ from tailrace.kernels.interface import PAGE_SIZE, Batch
 from tailrace.server.engine.transfer import Mirror
 from tailrace.server.scheduler.layout import Layout
 
-# The lines of one buffer, so that one copy moves them all. The first four have a value for each row.
-TOKENS, POSITIONS, ROTARY_ROWS, SEQUENCES, STARTS, OUTPUTS, SOURCE_LENGTHS, TOKEN_TYPES = range(8)
-PADDING = np.array([[0], [0], [0], [-1]], np.int32)
+# The lines of one buffer, so that one copy moves them all. The first five have a value for each row.
+TOKENS, POSITIONS, ROTARY_ROWS, SEQUENCES, ADAPTERS, STARTS, OUTPUTS, SOURCE_LENGTHS, TOKEN_TYPES = range(9)
+PADDING = np.array([[0], [0], [0], [-1], [0]], np.int32)
 
 
 class Span(NamedTuple):
@@ -24,6 +24,7 @@ class Span(NamedTuple):
     rotary_offset: int
     table: np.ndarray  # [groups, pages]
     source_length: int = 0  # of the encoder's prompt
+    adapter: int = 0
 
     @property
     def pages(self) -> int:
@@ -50,21 +51,23 @@ class Inputs:
         positions: list[int] = []
         rotary_rows: list[int] = []
         sequences: list[int] = []
+        adapters: list[int] = []
         starts, widest, longest = [], 0, 0
         fields, tables = self.fields.array, self.tables.array
         tables[:, : self.sequences, : self.pages] = 0
         for index, span in enumerate(spans):
-            new, start, offset, table, _ = span
+            new, start, offset, table, _, adapter = span
             end, pages = start + len(new), span.pages
             starts.append(len(tokens))
             tokens += new
             positions += range(start, end)
             rotary_rows += range(offset + start, offset + end)
             sequences += [index] * len(new)
+            adapters += [adapter] * len(new)
             tables[:, index, :pages] = table[:, :pages]
             widest, longest = max(widest, pages), max(longest, len(new))
 
-        fields[:STARTS, : len(tokens)] = tokens, positions, rotary_rows, sequences
+        fields[:STARTS, : len(tokens)] = tokens, positions, rotary_rows, sequences, adapters
         fields[SOURCE_LENGTHS, : len(spans)] = [span.source_length for span in spans]
         self.tables.push(np.s_[:, : max(len(spans), self.sequences), : max(widest, self.pages)])
         self.pages = widest
@@ -89,7 +92,7 @@ class Inputs:
 
     def batch(self, rows: int, sequences: int, longest_query: int, outputs: int = 0) -> Batch:
         fields = self.fields.tensor
-        tokens, positions, rotary_rows, owners = fields[:STARTS, :rows]
+        tokens, positions, rotary_rows, owners, adapters = fields[:STARTS, :rows]
         return Batch(
             tokens,
             positions,
@@ -101,6 +104,7 @@ class Inputs:
             source_lengths=fields[SOURCE_LENGTHS, :sequences],
             outputs=fields[OUTPUTS, : max(outputs, 1)],  # no operation takes an empty tensor
             token_types=fields[TOKEN_TYPES, :rows],
+            adapters=adapters,
         )
 
     def live_batch(self) -> Batch:

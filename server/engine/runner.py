@@ -49,7 +49,8 @@ class ScoreReader:
 
 
 def span(state: RequestState, tokens: list[int], start: int) -> Span:
-    return Span(tokens, start, state.rotary_offset, state.table, len(state.request.encoder_prompt))
+    request = state.request
+    return Span(tokens, start, state.rotary_offset, state.table, len(request.encoder_prompt), request.adapter)
 
 
 class Runner:
@@ -68,7 +69,7 @@ class Runner:
     def launch(self, step: Step) -> Tensor | None:
         """Returns the logits of the step's picks. The host need not have seen the last step's tokens."""
         chunks, picks = step.chunks, step.picks
-        chunks.sort(key=self._leading_pages)
+        chunks.sort(key=self._batch_order)
         self._encode([chunk.sequence for chunk in chunks if chunk.encodes])
         spans, picked_rows, carried = [], [], []
         scored_rows: list[int] = []
@@ -112,7 +113,7 @@ class Runner:
 
     def draft(self, executor: Executor, depths: list[tuple[Chunk[RequestState], int]]) -> None:
         """Lets the draft model sample ahead. Verification overwrites all that it caches."""
-        depths.sort(key=lambda entry: self._leading_pages(entry[0]))
+        depths.sort(key=lambda entry: self._batch_order(entry[0]))
         while chunks := [chunk for chunk, depth in depths if len(chunk.drafts) < depth]:
             spans, picks = [], []
             for chunk in chunks:
@@ -132,9 +133,10 @@ class Runner:
             self.ranks.announce(spans, outputs=None)
             encoder.run()
 
-    def _leading_pages(self, chunk: Chunk[RequestState]) -> bytes:
-        """Sorting by this makes neighbours of sequences that share pages."""
-        return chunk.sequence.table[self.shared_group, : chunk.sequence.reserved].tobytes()
+    def _batch_order(self, chunk: Chunk[RequestState]) -> tuple[int, bytes]:
+        """Sorting by this makes neighbours of sequences that share an adapter, and pages."""
+        state = chunk.sequence
+        return state.request.adapter, state.table[self.shared_group, : state.reserved].tobytes()
 
     def _score_prompts(
         self, chunks: list[Chunk[RequestState]], logits: Logits, first: int

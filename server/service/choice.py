@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from tailrace.models.folder import read_json  # noqa: TID251
 from tailrace.server.messages import EngineConfig, EngineError
+from tailrace.server.service.lora_modules import parse_modules
 
 
 class TextSettings(NamedTuple):
@@ -36,6 +37,7 @@ class ModelChoice:
     generation_config: str = "auto"  # the checkpoint's; or "vllm" for none, or a folder or file
     override_generation_config: dict[str, Any] | None = None
     download_dir: str | None = None
+    lora_modules: list[str] | None = None  # NAME=PATH, or JSON
 
     @classmethod
     def of(cls, model: str, **flags: Any) -> Self:
@@ -52,18 +54,25 @@ class ModelChoice:
         values = vars(self) | {field.name: getattr(self.config, field.name) for field in fields(self.config)}
         return {field.name: values[field.name] for field in FLAG_FIELDS}
 
+    def names(self, served: Sequence[str] | None = None) -> list[str]:
+        """All that a request may call it: its own names, and then its adapters'."""
+        own = served or [self.model]
+        return [*own, *parse_modules(self.lora_modules or (), taken=own)]
+
     def text_settings(self) -> TextSettings:
         variables, overrides = self.default_chat_template_kwargs, self.override_generation_config
         return TextSettings(self._read_template(), variables, self._read_sampling(), overrides)
 
     def download(self) -> EngineConfig:
         """The same configuration with local paths."""
-        from tailrace.models.hub import download  # noqa: TID251
+        from tailrace.models.hub import download, download_adapter  # noqa: TID251
 
         config, place = self.config, self.download_dir
+        sources = parse_modules(self.lora_modules or ())
+        adapters = tuple((name, str(download_adapter(source, place))) for name, source in sources.items())
         model = download(self.model, self.revision, config.load_format != "dummy", place, config.hf_overrides)
         tokenizer = config.tokenizer and str(download(config.tokenizer, weights=False, cache_dir=place))
-        return replace(config, model=str(model), tokenizer=tokenizer)
+        return replace(config, model=str(model), tokenizer=tokenizer, adapters=adapters)
 
     def _read_template(self) -> str | None:
         given = self.chat_template
@@ -82,5 +91,8 @@ class ModelChoice:
 
 
 FLAG_FIELDS = [
-    field for kind in (ModelChoice, EngineConfig) for field in fields(kind) if field.default is not MISSING
+    field
+    for kind in (ModelChoice, EngineConfig)
+    for field in fields(kind)
+    if field.default is not MISSING and field.name != "adapters"
 ]

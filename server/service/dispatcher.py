@@ -46,6 +46,7 @@ class Dispatcher:
         metrics: Metrics | None = None,
     ):
         self.engine, self.names = engine, names
+        self.adapters = {name: index for index, (name, _) in enumerate(config.adapters, 1)}
         self.metrics = metrics or Metrics(names[0])
         self.closed: str | None = None  # why no more work is done
         self.config, self.text_settings = config, text_settings or TextSettings()
@@ -60,7 +61,7 @@ class Dispatcher:
     def launch(cls, choice: ModelChoice, names: Sequence[str] = ()) -> Self:
         """Starts an engine that lives no longer than the service, which has yet to be loaded."""
         text_settings, config = choice.text_settings(), choice.download()
-        service = cls(EngineHandle(config), config, names or [choice.model], text_settings)
+        service = cls(EngineHandle(config), config, choice.names(names), text_settings)
         weakref.finalize(service, service.engine.close)
         return service
 

@@ -91,6 +91,7 @@ class Frontend:
             reasoning_budget=plan.budget,
             prediction=self._prediction(generation.prediction),
             cache_salt=hashlib.sha256(f"{tenant}:{options.cache_salt}".encode()).digest(),
+            adapter=generation.adapter,
             tenant=tenant,
         )
         most = longest_answer(generation, prompts, common.logprobs)

@@ -176,6 +176,7 @@ class Generation:
     suffix: str = ""  # the answer fills the gap between each prompt and this
     stream: bool = False  # keep the events for a reader
     prediction: str = ""
+    adapter: int = 0  # as in Request
     add_special_tokens: bool = True  # to plain prompts
     fit_context: bool = False  # max_tokens may exceed the room that is left
     # What the protocol calls these, for errors.

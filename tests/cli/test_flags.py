@@ -71,7 +71,7 @@ def test_needless_flags_get_one_line_in_the_log(caplog):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--enable-lora",
+        "--logits-processors x",
         "--max-model-len 1.5",
         "--max-model-len 0",
         "--hf-overrides [1]",

@@ -12,7 +12,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils._http import default_client_factory
 
-from tailrace.models.hub import download
+from tailrace.models.hub import download, download_adapter
 from tests.models.harness import refused
 
 NAME, COMMIT = "someone/model", "c" * 40
@@ -199,9 +199,20 @@ def test_gguf_refusals(hub, files, tag, cause):
         download(NAME + tag)
 
 
+def test_downloading_an_adapter(hub):
+    with refused(f"{NAME} is not an adapter"):
+        download_adapter(NAME)
+    needed = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}
+    hub.files = needed | CLUTTER | {"adapter_model.bin": b"y", "checkpoint-5/adapter_model.safetensors": b"z"}
+    folder = download_adapter(NAME)
+    assert set(os.listdir(folder)) == set(needed)
+    hub.down = True
+    assert download_adapter(NAME) == folder
+
+
 def test_an_adapter(hub, tmp_path):
     hub.files = {"adapter_config.json": b'{"base_model_name_or_path": "a/b"}', "adapter_model.bin": b"x"}
-    with refused(f"{NAME} is a LoRA adapter, not a model; merge it into a/b"):
+    with refused(f"{NAME} is a LoRA adapter, not a model; serve a/b with --lora-modules"):
         download(NAME)
     with refused("is a LoRA adapter"):
         download(next(tmp_path.glob("*/snapshots/*")))

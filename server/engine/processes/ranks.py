@@ -49,7 +49,9 @@ class Ranks:
             return
         # A table has room for the longest reply. Only the pages in use are sent, all in one array.
         pages = np.concatenate([span.table[:, : span.pages] for span in spans], axis=1)
-        bare = [(span.tokens, span.start, span.rotary_offset, span.source_length) for span in spans]
+        bare = [
+            (span.tokens, span.start, span.rotary_offset, span.source_length, span.adapter) for span in spans
+        ]
         message = pickle.dumps((bare, pages, outputs, tokens is not None))
         for connection in self.connections:
             connection.send_bytes(message)
@@ -60,8 +62,8 @@ class Ranks:
         """Runs the next batch that rank 0 announces."""
         bare, pages, outputs, lacks_tokens = self.connections[0].recv()
         spans = []
-        for tokens, start, rotary_offset, source_length in bare:
-            spans.append(Span(tokens, start, rotary_offset, pages, source_length))
+        for tokens, start, rotary_offset, source_length, adapter in bare:
+            spans.append(Span(tokens, start, rotary_offset, pages, source_length, adapter))
             pages = pages[:, spans[-1].pages :]
         if outputs is None and executor.encoder:
             executor.encoder.inputs.fill(spans)

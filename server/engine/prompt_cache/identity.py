@@ -19,6 +19,7 @@ from tailrace.server.engine.startup.loading import LoadedModel
 WITHOUT_EFFECT = {
     "model",  # its files count, and not their place
     "tokenizer",
+    "adapters",  # a digest of its own is in the salt of each request
     "max_model_len",  # counts as it was resolved
     "max_num_seqs",
     "max_num_batched_tokens",

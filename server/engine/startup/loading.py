@@ -8,6 +8,7 @@ import torch
 
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.loader import load_model
+from tailrace.models.lora import read_adapters, with_adapters
 from tailrace.models.model import Model
 from tailrace.models.spec import ModelSpec, PoolingSpec
 from tailrace.server.engine.processes.ranks import Ranks
@@ -47,6 +48,7 @@ def load(
             "An embedder or classifier runs on one device: use replicas, not tensor parallelism."
         )
     length = context_length(config, checkpoint.spec)
+    adapters = read_adapters(config.adapters, checkpoint)
     device = open_device(config, ranks.rank)
     kernels = open_kernels(with_attention_precision(config, checkpoint), device, checkpoint.dtype)
     free = free_bytes(config, device)  # before any rank loads: they wait for each other to join
@@ -59,6 +61,7 @@ def load(
         ranks.join(device),
         free,
     )
+    model = with_adapters(model, adapters)
     if backend_name(config) == "triton":
         from tailrace.server.engine.startup.self_check import check_kernels
 

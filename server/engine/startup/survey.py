@@ -8,6 +8,7 @@ import torch
 from tailrace.kernels.interface import PAGE_SIZE
 from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.errors import CheckpointError
+from tailrace.models.lora import read_adapters
 from tailrace.models.packing import weight_bytes
 from tailrace.models.spec import AttentionSpec, DeltaNetSpec, ModelSpec, PoolingSpec, find
 from tailrace.models.weights import Projection
@@ -27,6 +28,7 @@ STATES = 8  # of a recurrent layer, at the least
 def survey(config: EngineConfig) -> Needs:
     try:
         checkpoint = Checkpoint(config.model, config.load_format == "dummy", config.hf_overrides)
+        adapters = read_adapters(config.adapters, checkpoint)
     except CheckpointError as error:
         raise EngineError(f"{config.model}: {error}") from error
     spec, device, ranks = checkpoint.spec, open_device(config, 0), config.tensor_parallel_size
@@ -41,6 +43,7 @@ def survey(config: EngineConfig) -> Needs:
     rows = max(step_tokens, length) if pooling or spec.encoder else step_tokens
     per_rank = PROCESS_BYTES[device.type] + step_bytes(spec, rows, max(LOGIT_ROWS, config.max_num_seqs))
     weights = weight_bytes(spec, dtype, config.quantization)
+    weights += 2 * sum(adapter.nbytes for adapter in adapters)  # as they are read, and as they are packed
     drafts = not pooling and budget.wants_draft(config, device)
 
     def cache(tokens: int) -> int:
