@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tailrace.kernels.interface.quantize import MXFP4_GROUP
 from tailrace.models.errors import CheckpointError
 from tailrace.models.spec import (
     AttentionSpec,
@@ -120,11 +119,7 @@ def _attention(spec: AttentionSpec, share: Share) -> AttentionSpec:
 
 
 def _mlp(spec: MlpSpec, share: Share) -> MlpSpec:
-    down = spec.down.matrices[0]
-    if down.exponents:
-        _divide(down.exponents[0].shape[-1], f"groups of {MXFP4_GROUP} feed-forward columns", share)
-    else:
-        _divide(down.bands[0].shape[-1], "feed-forward columns", share)
+    _divide(spec.down.matrices[0].bands[0].shape[-1], "feed-forward columns", share)
     return MlpSpec(_rows(spec.up, share), _columns(spec.down, share))
 
 
@@ -135,7 +130,7 @@ def _rows(projection: Projection, share: Share, first_bands: list[Share] | None 
     def cut(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
         return tuple(own.get(band, share).of(weight) for band, weight in enumerate(weights))
 
-    matrices = (MatrixSpec(cut(m.bands), cut(m.biases), cut(m.exponents)) for m in projection.matrices)
+    matrices = (MatrixSpec(cut(m.bands), cut(m.biases)) for m in projection.matrices)
     return replace(projection, matrices=tuple(matrices))
 
 
@@ -145,10 +140,7 @@ def _columns(projection: Projection, share: Share) -> Projection:
     def cut(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
         return tuple(share.of(weight, dim=-1) for weight in weights)
 
-    matrices = (
-        MatrixSpec(cut(m.bands), () if share.part else m.biases, cut(m.exponents))
-        for m in projection.matrices
-    )
+    matrices = (MatrixSpec(cut(m.bands), () if share.part else m.biases) for m in projection.matrices)
     return replace(projection, matrices=tuple(matrices))
 
 

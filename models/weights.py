@@ -59,15 +59,14 @@ class MatrixSpec:
 
     bands: tuple[Weight, ...]
     biases: tuple[Weight, ...] = ()  # one per band, or none
-    exponents: tuple[Weight, ...] = ()  # one per band, if the bands hold MXFP4 codes
 
     @property
     def parameters(self) -> int:
-        return sum(prod(band.shape) for band in self.bands) * (2 if self.exponents else 1)
+        return sum(prod(band.shape) for band in self.bands)
 
     def rows(self, select: Callable[[Tensor], Tensor]) -> "MatrixSpec":
-        """Applies a selection along the first dimension to weights, biases and exponents alike."""
-        groups = (self.bands, self.biases, self.exponents)
+        """Applies a selection along the first dimension to weights and biases alike."""
+        groups = (self.bands, self.biases)
         return MatrixSpec(*(tuple(weight.then(select) for weight in group) for group in groups))
 
     def split(self, *sizes: int) -> list["MatrixSpec"]:
@@ -81,7 +80,7 @@ class MatrixSpec:
 
 
 def fuse(matrices: Iterable[MatrixSpec]) -> MatrixSpec:
-    groups = zip(*((matrix.bands, matrix.biases, matrix.exponents) for matrix in matrices), strict=True)
+    groups = zip(*((matrix.bands, matrix.biases) for matrix in matrices), strict=True)
     return MatrixSpec(*(sum(group, ()) for group in groups))
 
 

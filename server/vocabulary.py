@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
-from transformers import AutoTokenizer, TokenizersBackend
-from transformers.integrations.mistral import convert_tekken_tokenizer
+from transformers import TokenizersBackend
 
 # Mistral's own. Several of its repositories, and all that were tuned from them, hold Llama 3's instead.
 LEAD, UPPER, LOWER = r"[^\r\n\p{L}\p{N}]", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -13,12 +12,20 @@ TEKKEN_SPLIT = (
     rf"{LEAD}?{UPPER}*{LOWER}+|{LEAD}?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+CONFIG = "tokenizer_config.json"
 TEKKEN_TOKEN = ("<SPECIAL_999>", 999)
 
 
 def load_tokenizer(folder: Path) -> TokenizersBackend:
     """Runs no code of the checkpoint's."""
     files = {file.name for file in folder.iterdir()}
+    settings = json.loads((folder / CONFIG).read_bytes()) if CONFIG in files else {}
+    if settings.get("complete"):  # as a GGUF file's is: the model's type must not choose another class
+        return TokenizersBackend.from_pretrained(folder, fix_mistral_regex=False)
+    # Imported late, since they bring in torch.
+    from transformers import AutoTokenizer
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
     if "tekken.json" in files and "tokenizer.json" not in files:
         return with_bos(convert_tekken_tokenizer(str(folder / "tekken.json")))
     # transformers' own repair of the split would also be applied to other vocabularies.
@@ -38,7 +45,7 @@ def load_tokenizer(folder: Path) -> TokenizersBackend:
         )
     if not tokenizer.chat_template and "chat_template.json" in files:
         tokenizer.chat_template = json.loads((folder / "chat_template.json").read_bytes())["chat_template"]
-    bare = "tokenizer.model" in files and files.isdisjoint(("tokenizer.json", "tokenizer_config.json"))
+    bare = "tokenizer.model" in files and files.isdisjoint(("tokenizer.json", CONFIG))
     return with_bos(tokenizer) if bare and tokenizer.bos_token else tokenizer
 
 

@@ -66,7 +66,8 @@ class RemoteTarget:
 
     @asynccontextmanager
     async def _session(self) -> AsyncIterator[aiohttp.ClientSession]:
-        connector = aiohttp.TCPConnector(limit=0)
+        # llama.cpp drops a connection after a stream, without saying that it will.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
         timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=1800)
         try:
             async with aiohttp.ClientSession(

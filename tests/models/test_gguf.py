@@ -14,7 +14,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
 from tailrace import LLM
 from tailrace.models.checkpoint import Checkpoint
@@ -24,6 +24,7 @@ from tailrace.models.formats.gguf.settings import as_folder
 from tailrace.models.formats.gguf.vocabulary import Vocabulary
 from tailrace.models.hub import download
 from tailrace.models.packing import is_quantized, plan_packing, weight_bytes
+from tailrace.server.vocabulary import load_tokenizer
 from tests.checkpoints import tiny_checkpoint
 from tests.models.harness import TOKENS, assert_matches, load, logprobs, refused
 from tests.models.llama_cpp import convert, random_blocks, read, source, write
@@ -193,7 +194,7 @@ def small(tmp_path):
 
 def test_the_files_that_the_front_end_reads(small):
     with as_folder(small()) as folder:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = load_tokenizer(folder)
         generation = json.loads((folder / "generation_config.json").read_text())
     assert generation == {"temperature": 0.6, "eos_token_id": [2, 3]}
     assert len(tokenizer) == 9 and tokenizer.encode("ab<think> a<|end|>") == [0, 7, 4, 8, 5, 1]
@@ -214,7 +215,8 @@ def test_a_packed_file_is_counted_as_such_and_never_quantized_again(small):
 def test_those_files_need_no_torch(small):
     code = (
         "import sys; from tailrace.models.formats.gguf.settings import as_folder\n"
-        f"with as_folder({str(small())!r}): print('torch' in sys.modules)"
+        "from tailrace.server.vocabulary import load_tokenizer\n"
+        f"with as_folder({str(small())!r}) as folder: load_tokenizer(folder); print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 

@@ -82,4 +82,4 @@ def _tokenizer_config(header: Header, vocabulary: Vocabulary) -> Json:
         config["chat_template"] = named if len(named) > 1 else templates["default"]
     if header.value("tokenizer.ggml.model", None) == "bert":
         config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
-    return config | {"tokenizer_class": "TokenizersBackend"}
+    return config | {"tokenizer_class": "TokenizersBackend", "complete": True}

@@ -6,7 +6,8 @@ import torch
 
 from tailrace.kernels.interface import PAGE_SIZE, Attention
 from tailrace.models.model import Model
-from tailrace.models.packing import weight_bytes
+from tailrace.models.packing import is_quantized, weight_bytes
+from tailrace.models.spec import ModelSpec
 from tailrace.server.engine.startup.resources import free_memory
 from tailrace.server.messages import EngineConfig, EngineError
 from tailrace.server.scheduler.layout import CacheGroup
@@ -48,16 +49,16 @@ def speculates(config: EngineConfig, model: Model) -> bool:
     return config.speculation != "off" and not recurrent
 
 
-def wants_draft(config: EngineConfig, device: torch.device) -> bool:
+def wants_draft(config: EngineConfig, spec: ModelSpec, device: torch.device) -> bool:
     """On a GPU no gain has been measured."""
-    plain = not config.quantization and config.tensor_parallel_size == 1
+    plain = not (config.quantization or is_quantized(spec)) and config.tensor_parallel_size == 1
     return config.speculation == "auto" and plain and device.type != "cuda"
 
 
 def draft_bytes(config: EngineConfig, model: Model) -> int:
     """What the draft model will take, or 0 if there is to be none."""
     device = model.kernels.device
-    if not (wants_draft(config, device) and speculates(config, model)):
+    if not (wants_draft(config, model.spec, device) and speculates(config, model)):
         return 0
     size = weight_bytes(replace(model.spec, encoder=None), model.kernels.dtype, "int8")
     room = free_bytes(config, device) - (config.kv_cache_memory_bytes or 0)

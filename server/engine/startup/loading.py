@@ -10,6 +10,7 @@ from tailrace.models.checkpoint import Checkpoint
 from tailrace.models.loader import load_model
 from tailrace.models.lora import read_adapters, with_adapters
 from tailrace.models.model import Model
+from tailrace.models.packing import is_quantized
 from tailrace.models.spec import ModelSpec, PoolingSpec
 from tailrace.server.engine.processes.ranks import Ranks
 from tailrace.server.engine.startup.backends import backend_name, open_device, open_kernels
@@ -28,7 +29,8 @@ class LoadedModel(NamedTuple):
         config, kernels = self.config, self.model.kernels
         place = torch.cuda.get_device_name(kernels.device) if kernels.device.type == "cuda" else "CPU"
         ranks = f" x{config.tensor_parallel_size}" if config.tensor_parallel_size > 1 else ""
-        precision = config.quantization or str(kernels.dtype).removeprefix("torch.")
+        floats = str(kernels.dtype).removeprefix("torch.")
+        precision = "quantized weights" if is_quantized(self.model.spec) else config.quantization or floats
         return f"{place}{ranks}, {backend_name(config)} kernels, {precision}"
 
 

@@ -44,7 +44,7 @@ def survey(config: EngineConfig) -> Needs:
     per_rank = PROCESS_BYTES[device.type] + step_bytes(spec, rows, max(LOGIT_ROWS, config.max_num_seqs))
     weights = weight_bytes(spec, dtype, config.quantization)
     weights += 2 * sum(adapter.nbytes for adapter in adapters)  # as they are read, and as they are packed
-    drafts = not pooling and budget.wants_draft(config, device)
+    drafts = not pooling and budget.wants_draft(config, spec, device)
 
     def cache(tokens: int) -> int:
         return 0 if pooling else cache_bytes(spec, cache_dtype, tokens, step_tokens)
