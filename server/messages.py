@@ -24,6 +24,7 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
+    fill_kv_cache: bool | None = None  # finished requests keep their pages until the cache is full
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     tensor_parallel_size: int = 1
     enable_prefix_caching: bool = True
@@ -34,6 +35,11 @@ class EngineConfig:
     load_format: Literal["auto", "dummy"] = "auto"  # "dummy" makes random weights, for benchmarks
     hf_overrides: dict[str, Any] | None = None  # laid over config.json
     adapters: tuple[tuple[str, str], ...] = ()  # each one's name and local folder
+
+    def fills_kv_cache(self, device: str) -> bool:
+        """A CPU's memory is taken only as it is touched. A size that the user gave is there to be used."""
+        usual = device != "cpu" or self.kv_cache_memory_bytes is not None
+        return usual if self.fill_kv_cache is None else self.fill_kv_cache
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,6 +59,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "max_num_batched_tokens": {"help": "Tokens in a step.", **size()},
     "gpu_memory_utilization": {"help": "Share of the GPU's memory to use.", "min": 0.01, "max": 1},
     "kv_cache_memory_bytes": {"help": "Size of the cache. By default, it follows free memory.", **size()},
+    "fill_kv_cache": {"help": "Keep finished requests' pages until the cache is full, on a CPU too."},
     "kv_cache_dtype": {"help": "Precision of the cache."},
     "tensor_parallel_size": {"help": "Devices to split the model over. Also -tp.", "min": 1},
     "enable_prefix_caching": {"help": "Compute a prefix that requests share only once."},

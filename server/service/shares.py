@@ -104,5 +104,6 @@ def _held_to(share: Share, needs: Needs, config: EngineConfig) -> EngineConfig:
         config,
         max_model_len=config.max_model_len and needs.max_model_len,
         kv_cache_memory_bytes=share.cache_bytes // _cache_copies(needs, config) or None,
+        fill_kv_cache=config.fills_kv_cache(needs.device),  # as if it were given no size
         speculation="ngram" if config.speculation == "auto" and not share.draft_bytes else config.speculation,
     )

@@ -221,5 +221,6 @@ def test_each_engine_is_held_to_its_share():
     assert budgets == {"cpu": 1000} and first.config.max_model_len == 2048
     assert (first.config.kv_cache_memory_bytes, first.config.speculation) == (783, "auto")
     assert (second.config.kv_cache_memory_bytes, second.config.speculation) == (7, "ngram")
+    assert (first.config.fills_kv_cache("cpu"), second.config.fills_kv_cache("cpu")) == (False, True)
     with pytest.raises(EngineError, match=r"b needs 2\.00 GiB, but the budget is 1\.00 GiB"):
         place(listed, [needs(1), needs(2 * GIB)], GIB)

@@ -75,6 +75,11 @@ def test_after_eviction(llama, restart):
     assert [reply.cached_tokens for reply in together.values()] == [192] * 3
 
 
+def test_a_cpu_bounds_what_it_keeps_unless_told_otherwise(llama):
+    settings = {}, {"kv_cache_memory_bytes": 10**8}, {"fill_kv_cache": True}
+    assert [start(llama, **options).scheduler.layout.sparing for options in settings] == [True, False, False]
+
+
 def test_an_abort_during_the_read_leaves_no_page_held(restart):
     answer(restart(), request())
     engine = restart()

@@ -44,8 +44,7 @@ def start_executor(
     layout = plan_layout(
         groups, cache_bytes, length, config.max_model_len is not None, sequences, step_tokens
     )
-    # A CPU's memory is taken only as it is touched. A size that the user gave is there to be used.
-    layout = replace(layout, sparing=device.type == "cpu" and config.kv_cache_memory_bytes is None)
+    layout = replace(layout, sparing=not config.fills_kv_cache(device.type))
     executor = Executor(model, model.new_caches([pages + 1 for pages in layout.pages]), layout, staged)
     if device.type == "cuda":  # Triton specialises on strides, which follow from the layout
         warm_up_every_size(executor)
