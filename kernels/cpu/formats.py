@@ -35,6 +35,7 @@ from tailrace.kernels.interface.packed import ROTATION, Field, Scheme
 
 PANEL = 2 * LANES
 DEPTH = 32  # inputs per slot; a page of the cache is one segment
+BLOCK_SLOTS = 4  # see `Format.shares_mantissas`
 BF16_DOT = "avx512bf16" in FEATURES
 INT8_DOT = "avx512vnni" in FEATURES
 # What a number is stored as. CODES are 8-bit integers, in CODE_BYTES each.
@@ -71,6 +72,17 @@ class Format(NamedTuple):
         """The inputs of a slot that share all their factors."""
         return min([self.depth, *(field.span for field in self.fields)])
 
+    @property
+    def shares_mantissas(self) -> bool:
+        """Whether the activations' scales in a block of slots differ only by powers of two.
+
+        Those are applied without the multipliers, which the dots keep busy. Totals are then in units of the
+        block's mantissa, and are converted to the next block's at its end. A short last block has 1.
+        """
+        return (
+            INT8_DOT and self.operand == CODES and self.bits < 8 and bool(self.fields) and self.group == DEPTH
+        )
+
     def bytes_of(self, field: Field) -> int:
         return PANEL * self.span // field.span * field.bits // 8
 
@@ -91,9 +103,12 @@ class Format(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
-        """After CODES come their scale and, for each group, -sum * zero and -sum * scale."""
+        """After CODES come their scale and, for each group, -sum * zero and -sum * scale.
+
+        Under a shared mantissa the scale is given as its exponent, and the slot ends with the conversion.
+        """
         if self.operand == CODES:
-            return self.depth * CODE_BYTES + 4 + 8 * self.depth // self.group
+            return self.depth * CODE_BYTES + 4 + 8 * self.depth // self.group + 4 * self.shares_mantissas
         return self.depth * (2 if self.operand == BFLOAT16 else 4)
 
 

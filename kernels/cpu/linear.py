@@ -75,6 +75,7 @@ def multiply(
             depth=form.depth,
             group=form.group,
             zero=form.zero,
+            shares_mantissas=form.shares_mantissas,
             **operands,
         )
         fitting = TASK_BYTES // (TILE_ROWS * len(slots) * form.slot_bytes)
@@ -88,6 +89,7 @@ def multiply(
             grid if groups is None else Grid(1, columns=panels, row_factor=copies, row_limit=count),
             rows,
             matmul.SUMS_BYTES + widens(form) * columns // wide.span * wide.segment_bytes,
+            distance=matmul.NARROW_PREFETCH_DISTANCE if form.bits < 8 else matmul.PREFETCH_DISTANCE,
             widen_rows=tile_rows(form) + 1 if form.packed else WIDEN_ROWS,
             wide_segments=columns // wide.span,
             wide_segment_bytes=wide.segment_bytes,

@@ -7,6 +7,7 @@ from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, WIDEN, prefetch, run_tile
 from tailrace.kernels.cpu.vector import LANES, ceiling_division, fma, load, splat, store_some
 
 PREFETCH_DISTANCE = 4096  # bytes, when a single tile streams the panel from memory
+NARROW_PREFETCH_DISTANCE = 6144  # for codes of under 8 bits
 SUMS_BYTES = 4 * TILE_ROWS * PANEL
 
 
@@ -19,6 +20,7 @@ def multiply(
     tile: Address,
     tile_rows: int,
     wide_tile: Address,  # if not null, the scratch space has room for a widened panel after the sums
+    distance: int,  # in bytes, at which a single tile prefetches
     widen_rows: int,
     wide_segments: int,
     wide_segment_bytes: int,
@@ -51,7 +53,7 @@ def multiply(
 
     # One tile is bound by memory and reads just ahead of itself. Several fetch a part each of the next panel.
     own, step, stride = (panel, segment_bytes, none), LINE, segment_bytes
-    ahead = panel + (PREFETCH_DISTANCE if end - first <= tile_rows else panel_bytes)
+    ahead = panel + (distance if end - first <= tile_rows else panel_bytes)
     if wide_tile and end - first >= widen_rows:
         wide = scratch + SUMS_BYTES
         run_tile(tile, WIDEN, segments, 0, 0, own, own, 0, floats_at(wide), 0, 0)

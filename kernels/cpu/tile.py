@@ -21,6 +21,7 @@ from tailrace.kernels.cpu.decoding import Step, read
 from tailrace.kernels.cpu.formats import (
     BF16,
     BFLOAT16,
+    BLOCK_SLOTS,
     CODE_BYTES,
     CODES,
     FLOAT32,
@@ -29,6 +30,7 @@ from tailrace.kernels.cpu.formats import (
     PANEL,
     Format,
 )
+from tailrace.kernels.cpu.functions import times_two_to
 from tailrace.kernels.cpu.native import (
     AVX512,
     F32,
@@ -184,12 +186,27 @@ def add_codes(builder: Any, form: Format, totals: Cells, steps: list[Step], slot
             offsets = [] if offset is None else [offset]
             offsets += [] if zero is None else [builder.fmul(zero, scale)]
             for row, own in enumerate(totals):
-                both = trailer(row, F32, 0) if scale is None else builder.fmul(trailer(row, F32, 0), scale)
+                both = trailer(row, F32, 0)
+                if scale is not None:
+                    both = (
+                        times_two_to(builder, scale, both)
+                        if form.shares_mantissas
+                        else builder.fmul(scale, both)
+                    )
                 part = builder.sitofp(builder.load(sums[row][half]), FLOATS)
                 total = fma(builder, part, both, builder.load(own[half]))
                 for offset in offsets:
                     total = fma(builder, offset, trailer(row, F32, 2 + 2 * group), total)
                 builder.store(total, own[half])
+
+
+def convert_totals(builder: Any, form: Format, totals: Cells, slot: Any, number: Any) -> None:
+    last = builder.icmp_unsigned("==", builder.urem(number, I64(BLOCK_SLOTS)), I64(BLOCK_SLOTS - 1))
+    with builder.if_then(last):
+        for row, own in enumerate(totals):
+            conversion = broadcast(builder, read(builder, F32, slot, (row + 1) * form.slot_bytes - 4))
+            for total in own:
+                builder.store(builder.fmul(builder.load(total), conversion), total)
 
 
 def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: Arguments) -> None:
@@ -217,7 +234,11 @@ def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: A
             stride = given.x_stride if form.packed else I64(form.slot_bytes // steps)
             current = [Step(builder, form, weights, step.index, half) for half in halves]
             add = add_codes if form.operand == CODES else add_floats
-            add(builder, form, totals, current, advance(builder, slots, step.index, stride))
+            inputs = advance(builder, slots, step.index, stride)
+            add(builder, form, totals, current, inputs)
+            if form.shares_mantissas:
+                number = builder.add(builder.mul(segment.index, I64(steps)), step.index)
+                convert_totals(builder, form, totals, inputs, number)
 
     for total, target in cells:
         store(builder, target, builder.load(total))
