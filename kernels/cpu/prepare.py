@@ -62,7 +62,7 @@ def nearest(value: Vector) -> Vector:
 
 
 @inlined
-def scale_for(vectors: Any) -> float:
+def scale_for(vectors: Any) -> np.float32:
     """The least that brings these values within 8 bits."""
     peaks = splat(1e-30)
     for vector in vectors:
@@ -95,7 +95,7 @@ def store_scaled(slot: Address, vectors: Any, group: int, zero: int) -> None:
 
 
 @inlined
-def compose(exponent: int, mantissa: int) -> float:
+def compose(exponent: int, mantissa: int) -> np.float32:
     return np.int32(exponent + EXPONENT_BIAS << MANTISSA_BITS | mantissa).view(np.float32)
 
 
@@ -122,7 +122,7 @@ def store_blocks(
         here, left, mantissa = source + block, filled - block, 0
         if block + BLOCK <= columns:
             vectors = four_vectors(here, left) + four_vectors(here + 4 * LANES, left - 4 * LANES)
-            mantissa = np.float32(scale_for(vectors)).view(np.int32) & MANTISSA
+            mantissa = int(np.float32(scale_for(vectors)).view(np.int32)) & MANTISSA
         if block:
             floats_at(slot - stride + slot_bytes)[-1] /= compose(0, mantissa)
         for start in range(0, min(BLOCK, columns - block), DEPTH):
