@@ -18,7 +18,7 @@ from tailrace.kernels.interface.operands import (
     Scores,
 )
 from tailrace.kernels.interface.packed import Packed, Scales, Transform
-from tailrace.kernels.interface.weights import Band, Deferred, Matrix, Mxfp4, Quantization
+from tailrace.kernels.interface.weights import Band, Deferred, Matrix, Quantization
 
 __all__ = [
     "IDENTITY",
@@ -35,7 +35,6 @@ __all__ = [
     "Linear",
     "Mask",
     "Matrix",
-    "Mxfp4",
     "Norm",
     "Packed",
     "Pooling",

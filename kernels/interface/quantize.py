@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.interface.packed import Packed, Scales, Transform, rotate
-from tailrace.kernels.interface.weights import Band, Deferred, Matrix, Mxfp4, Quantization
+from tailrace.kernels.interface.weights import Band, Deferred, Matrix, Quantization
 
 INT4_GROUP = 32
 MXFP4_GROUP = 32
-DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def quantize(weight: Tensor, kind: Quantization, smoothing: Tensor | None = None) -> Packed:
@@ -36,12 +35,6 @@ def quantize(weight: Tensor, kind: Quantization, smoothing: Tensor | None = None
     return Packed(codes, 4, INT4_GROUP, Scales(scales.bfloat16()), zero=8, transform=transform)
 
 
-def from_mxfp4(weight: Mxfp4) -> Packed:
-    codes = torch.stack([weight.codes & 15, weight.codes >> 4], dim=2).flatten(1)
-    halved = torch.exp2(weight.exponents.float() - 128).bfloat16()
-    return Packed(codes, 4, MXFP4_GROUP, Scales(halved), table=DOUBLED_E2M1)
-
-
 def bands_of(matrix: Matrix, quantization: Quantization | None, device: torch.device) -> list[Band]:
     """What a back end is to hold. Floats are quantized on `device`, as their rows are asked for."""
 
@@ -59,5 +52,6 @@ def bands_of(matrix: Matrix, quantization: Quantization | None, device: torch.de
 
         return Deferred((band.shape[0], band.shape[1]), convert)
 
-    weight = from_mxfp4(matrix.weight) if isinstance(matrix.weight, Mxfp4) else matrix.weight
-    return [held(band) for band in (weight if isinstance(weight, Sequence) else [weight])]
+    return [
+        held(band) for band in (matrix.weight if isinstance(matrix.weight, Sequence) else [matrix.weight])
+    ]

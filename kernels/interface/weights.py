@@ -11,11 +11,6 @@ from tailrace.kernels.interface.packed import Packed
 Quantization = Literal["int8", "int4"]
 
 
-class Mxfp4(NamedTuple):
-    codes: Tensor  # uint8 [outputs, inputs / 2]: E2M1 values, the low nibble first
-    exponents: Tensor  # uint8 [outputs, inputs / 32]: a group's scale is 2 ** (exponent - 127)
-
-
 @dataclass(frozen=True)
 class Deferred:
     """Rows that are converted when a back end asks for them: a few at a time, and on any thread.
@@ -36,7 +31,7 @@ Band = Tensor | Packed | Deferred  # [outputs, inputs]: some rows of a matrix, a
 class Matrix(NamedTuple):
     """A weight as the loader reads it: on the CPU, in any float type or packed, with any strides."""
 
-    weight: Band | Mxfp4 | Sequence[Band]  # the bands of a fused projection may each have their own type
+    weight: Band | Sequence[Band]  # the bands of a fused projection may each have their own type
     bias: Tensor | None = None
     # Float32 [inputs]. Quantization multiplies the weight's columns by these, and divides the activations'.
     smoothing: Tensor | None = None

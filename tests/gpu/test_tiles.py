@@ -14,11 +14,12 @@ from tailrace.server.engine.startup.self_check import (
     try_experts,
     try_linear,
 )
+from tests.kernels.operands import PACKED_TYPES
 
 GATED = Activation("silu", gated=True)
 
 
-@pytest.mark.parametrize("storage", ["int8", "int4", "mxfp4"])
+@pytest.mark.parametrize("storage", ["int8", "int4", PACKED_TYPES["MXFP4"]])
 @pytest.mark.parametrize(("inputs", "rows"), [(1632, 20), (96, 1160)], ids=["split inputs", "two bands"])
 def test_packed_matmul(kernels, storage, inputs, rows):
     assert deviation(kernels, partial(try_linear, Linear(inputs, 70, GATED), storage, rows)) < 3e-3

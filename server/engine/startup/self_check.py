@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import ceil
-from typing import Literal
 
 import numpy as np
 import torch
@@ -21,7 +20,6 @@ from tailrace.kernels.interface import (
     Kernels,
     Linear,
     Matrix,
-    Mxfp4,
     Norm,
     Packed,
     Pooling,
@@ -29,7 +27,6 @@ from tailrace.kernels.interface import (
     SamplingBatch,
 )
 from tailrace.kernels.interface.packed import Scheme
-from tailrace.kernels.interface.quantize import MXFP4_GROUP
 from tailrace.kernels.interface.samples import random_packed
 from tailrace.kernels.reference import ReferenceKernels
 from tailrace.kernels.triton.weights import DeviceLinear
@@ -40,7 +37,7 @@ from tailrace.server.messages import EngineError
 from tailrace.server.scheduler.layout import CacheGroup, Layout
 
 Case = Callable[[Kernels], Tensor]  # gives about the same on every back end, from the same seed
-Storage = Quantization | Literal["mxfp4"] | Scheme | None
+Storage = Quantization | Scheme | None
 
 # Of a row's size. Several roundings of the type stay below this, and a wrong index or mask does not.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -142,17 +139,12 @@ def pack_noise(kernels: Kernels, like: Linear, storage: Storage, count: int = 1)
     outputs, inputs = like.outputs * (1 + like.activation.gated), like.inputs
 
     def matrix() -> Matrix:
-        weight: Tensor | Packed | Mxfp4 = noise(kernels, outputs, inputs) / inputs**0.5
+        weight: Tensor | Packed = noise(kernels, outputs, inputs) / inputs**0.5
         if isinstance(storage, Scheme):
             weight = random_packed(storage, outputs, inputs)
-        if storage == "mxfp4":
-            integers = partial(torch.randint, dtype=torch.uint8, device=kernels.device)
-            weight = Mxfp4(
-                integers(256, (outputs, inputs // 2)), integers(119, 122, (outputs, inputs // MXFP4_GROUP))
-            )
         return Matrix(weight, noise(kernels, outputs))
 
-    quantization = None if isinstance(storage, Scheme) or storage == "mxfp4" else storage
+    quantization = None if isinstance(storage, Scheme) else storage
     return kernels.pack((matrix() for _ in range(count)), like.activation, quantization, count)
 
 
