@@ -13,7 +13,6 @@ from tailrace.kernels.interface.packed import Packed, Scales, Transform, rotate
 from tailrace.kernels.interface.weights import Band, Deferred, Matrix, Quantization
 
 INT4_GROUP = 32
-MXFP4_GROUP = 32
 
 
 def quantize(weight: Tensor, kind: Quantization, smoothing: Tensor | None = None) -> Packed:
