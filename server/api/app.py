@@ -128,8 +128,12 @@ def add_running_routes(app: App, registry: Registry) -> None:
             app.post_json(path, body, respond)
 
     @app.get("/tokenizer_info")
-    async def describe_tokenizer(model: str | None = None) -> Json:
-        async with find(registry, model)[0].lease() as service:
+    async def describe_tokenizer(request: Request, model: str | None = None) -> Json:
+        served, _ = find(registry, model)
+        # Any web page may send a GET to any address.
+        if served.state != "ready" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            raise RequestError("A page of another origin cannot load a model with this route.", status=403)
+        async with served.lease() as service:
             return tokenizer_info(service.frontend)
 
     @app.get("/v1/responses/{response_id}")
@@ -167,7 +171,7 @@ def add_describing_routes(app: App, registry: Registry) -> None:
         return {"models": [await entries[model].process() for model in entries if model.state == "ready"]}
 
     async def show(body: catalogue.ShowBody, request: Request) -> Response:
-        model, name = find(registry, body.model)
+        model, name = find(registry, body.model or body.name)
         return JSONResponse(await entries[model].show(name))
 
     app.post_json("/api/show", catalogue.ShowBody, show)

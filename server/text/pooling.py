@@ -116,10 +116,9 @@ class Pooler:
     def texts(self, texts: Sequence[str], prompt: str, truncate: int | None, tenant: int) -> PoolRequest:
         before, _, after, _ = frame = self._single
         room = self._limit(truncate, frame) - frame.size
-        prompted = [prompt + text for text in texts] if prompt else texts
         rows = (
             before + (ids if truncate is None else self._cut(ids, room)) + after
-            for ids in self._encode(prompted, truncate, "input")
+            for ids in self._encode(texts, truncate, "input", prompt)
         )
         tokens, lengths = self._pack(rows, "input")
         prompt_length = len(before) + len(next(self._encode([prompt], truncate, "input"))) if prompt else 0
@@ -145,7 +144,7 @@ class Pooler:
         """The query is tokenized once. Truncation takes from the longer text of a pair first."""
         before, between, after, first_type_length = frame = self._pair
         room = self._limit(truncate, frame) - frame.size
-        [question] = self._encode([self._default_prompt + query], truncate, "query")
+        [question] = self._encode([query], truncate, "query", self._default_prompt)
         question_lengths = []
 
         def row(document: list[int]) -> list[int]:
@@ -181,9 +180,11 @@ class Pooler:
             return items
         return items[len(items) - length :] if self._keeps_end else items[:length]
 
-    def _encode(self, texts: Sequence[str], truncate: int | None, field: str) -> Iterator[list[int]]:
+    def _encode(
+        self, texts: Sequence[str], truncate: int | None, field: str, prompt: str = ""
+    ) -> Iterator[list[int]]:
         for start in range(0, len(texts), TEXTS_AT_ONCE):
-            some = texts[start : start + TEXTS_AT_ONCE]
+            some = [prompt + text for text in texts[start : start + TEXTS_AT_ONCE]]
             if len(longest := max(some, key=len)) > self._characters:
                 if truncate is None:
                     self._refuse(longest, f"{field}.{start + some.index(longest)}")

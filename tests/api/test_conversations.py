@@ -96,6 +96,15 @@ def test_any_result_becomes_text(path, result, shown):
     assert outline(conversation(path, tool_round(path, result)).messages[-1]) == ("tool", shown)
 
 
+def test_nested_documents_grow_no_faster_than_their_json():
+    result = 'a "quote"'
+    for _ in range(12):
+        result = {"page": {"type": "document", "source": {"type": "content", "content": result}}}
+    assert len(conversation(CHAT, tool_round(CHAT, result)).messages[-1]["content"]) <= len(
+        json.dumps(result)
+    )
+
+
 USE = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
 FOUND = {"type": "web_search_result", "url": "U", "encrypted_content": PIXELS}
@@ -320,10 +329,16 @@ AWKWARD = [r'"\ud83d"', "9" * 4300, "-" + "9" * 4300, "1e999", "[" * 180 + "]" *
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "maximum": 1}}}
 
 
-@pytest.mark.parametrize("path", BODIES)
+OLLAMA = {
+    "/api/chat": {"messages": tool_round(CHAT, "R"), "options": {"seed": 1}, "stream": False},
+    "/api/generate": {"prompt": "a", "context": [1], "stream": False},
+}
+
+
+@pytest.mark.parametrize("path", BODIES | OLLAMA)
 def test_an_awkward_value_anywhere_is_answered_or_refused(http, path):
     """Each takes the place of every value of a body in turn, and is also tried in every field."""
-    body = BODIES[path]
+    body = (BODIES | OLLAMA)[path]
     if path in PICTURES:
         tools = [{"type": "function", "name": "f", "parameters": SCHEMA}]
         body = body_of(path, tool_round(path, [text("R")]), tools=tools, metadata={"a": 1})

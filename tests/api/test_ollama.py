@@ -124,7 +124,7 @@ def test_generate_goes_through_the_template_unless_raw_and_remembers_its_context
     ("path", "body", "status", "words"),
     [
         ("/api/chat", {"model": "other", "messages": HELLO}, 404, "other"),
-        ("/api/show", {"name": "other"}, 404, "other"),
+        ("/api/show", {"model": "", "name": "other"}, 404, "other"),
         ("/api/chat", {"messages": [HELLO[0] | {"images": ["aGk="]}]}, 400, "images are not supported"),
         ("/api/generate", {"prompt": "a", "images": ["aGk="]}, 400, "images are not supported"),
         ("/api/generate", {"prompt": "a", "context": [1, 99999]}, 400, "context"),

@@ -38,6 +38,7 @@ def test_describing_the_models_loads_none_and_a_request_loads_its_own(http):
     assert (
         http.post("/api/generate", json={"model": "first", "keep_alive": 0}).json()["done_reason"] == "unload"
     )
+    assert http.get("/tokenizer_info", headers={"sec-fetch-site": "cross-site"}).status_code == 403
     assert states(http) == ["unloaded", "unloaded"] and http.get("/api/ps").json() == {"models": []}
 
     second.engine.warm.set()

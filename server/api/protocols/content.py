@@ -58,8 +58,9 @@ def legible(value: Any) -> Any:
         return list(map(legible, value))
     if not isinstance(value, dict):
         return value
-    if medium := MEDIA.get(type_of(value)):
-        return text_in(value) or f"[{medium} omitted: this model reads only text]"
+    # A text document stays JSON here: written out and then quoted, each level of nesting would double it.
+    if (medium := MEDIA.get(type_of(value))) and type_of(value.get("source")) not in ("text", "content"):
+        return f"[{medium} omitted: this model reads only text]"
     return {key: legible(inner) for key, inner in value.items() if key not in OPAQUE_KEYS}
 
 

@@ -4,8 +4,6 @@ import asyncio
 import hashlib
 from pathlib import Path
 
-from pydantic import AliasChoices, Field
-
 from tailrace.models.formats.gguf.settings import as_folder  # noqa: TID251
 from tailrace.server.api.protocols.ollama.reply import timestamp
 from tailrace.server.messages import EngineConfig, Ready
@@ -22,7 +20,8 @@ NEVER = 32503680000  # the year 3000
 
 
 class ShowBody(Fields):
-    model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
+    model: str = ""
+    name: str = ""  # the older field; Ollama's command sends it beside an empty `model`
 
 
 def tagged(name: str) -> str:
@@ -80,9 +79,10 @@ class Entry:
 
     async def process(self) -> Json:
         model, listing = self.model, await self.listing(self.model.names[0])
+        size, ready = model.memory_bytes or listing["size"], model.metrics.ready
         return listing | {
-            "size": model.memory_bytes or listing["size"],
-            "size_vram": 0,
+            "size": size,
+            "size_vram": size if ready and not ready.description.startswith("CPU") else 0,
             "expires_at": timestamp(min(model.expires_at or NEVER, NEVER)),
             "context_length": model.max_model_len,
         }

@@ -1,5 +1,6 @@
 """Ollama's replies: one JSON object, or a stream of them, a line each."""
 
+import itertools
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -49,6 +50,7 @@ class Lines(Reply):
         super().__init__(job, model)
         self._arrived, self._prepared = arrived, time.monotonic()
         self._answer = job.outputs[0].answer
+        self._call_numbers = itertools.count()
         self._open: Block | None = None
 
     @abstractmethod
@@ -98,8 +100,11 @@ class ChatLines(Lines):
         return {"message": message | {"tool_calls": list(map(self._call, calls))} if calls else message}
 
     def _call(self, block: Block) -> Json:
-        index = sum(call.index < block.index for call in self._answer.calls)
-        function = {"index": index, "name": block.name, "arguments": read_object(block.text)}
+        function = {
+            "index": next(self._call_numbers),
+            "name": block.name,
+            "arguments": read_object(block.text),
+        }
         return {"id": f"call_{block.id}", "function": function}
 
 
