@@ -12,7 +12,6 @@ import resource
 import sys
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -50,8 +49,10 @@ def flood(url: str) -> None:
 
 async def flood_from_elsewhere(url: str) -> None:
     """In this process, so many sockets would hold up the client that measures."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        await asyncio.wrap_future(pool.submit(flood, url))
+    process = multiprocessing.get_context("spawn").Process(target=flood, args=(url,))
+    process.start()
+    await asyncio.to_thread(process.join)
+    assert process.exitcode == 0
 
 
 async def stream_steadily(session: aiohttp.ClientSession, arrivals: list[float]) -> None:
