@@ -97,12 +97,11 @@ def _open_folder(folder: Path, dummy: bool, overrides: Mapping[str, Any]) -> Ope
     if (older := folder / "quantize_config.json").is_file():  # AutoGPTQ wrote only this one
         stated.setdefault("quantization_config", {"quant_method": "gptq"} | read_json(older))
     config = read_config(stated, overrides)
-    files = None if dummy else TensorFiles(folder)
-    yield (
-        folder,
-        config,
-        QuantizedTensors(files, config.quantization) if files and config.quantization else files,
-    )
+    if dummy:
+        yield folder, config, None
+    else:
+        files = TensorFiles(folder)
+        yield folder, config, QuantizedTensors(files, config.quantization) if config.quantization else files
 
 
 @contextmanager

@@ -133,9 +133,8 @@ class Layer:
         by_head, values = (swapped(heads * run, heads // key_heads, key_heads, run) for run in (1, size))
         channels = np.append(np.arange(keys), keys + values)
         orders = dict.fromkeys(("ssm_beta", "ssm_alpha", "ssm_dt", "ssm_a"), by_head)
-        for module, order in (
-            orders | {"attn_gate": values, "attn_qkv": channels, "ssm_conv1d": channels}
-        ).items():
+        orders |= {"attn_gate": values, "attn_qkv": channels, "ssm_conv1d": channels}
+        for module, order in orders.items():
             self.edit(module, partial(View.take, rows=order))
         self.edit("ssm_out", lambda view: replace(view, columns=values))
 
