@@ -13,13 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from llvmlite import ir
 from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels import interface
 from tailrace.kernels.cpu.formats import (
-    BF16,
     BF16_DOT,
     BFLOAT16,
     FLOAT16,
@@ -31,26 +29,26 @@ from tailrace.kernels.cpu.formats import (
     widen_bfloat16,
     widen_float16,
 )
-from tailrace.kernels.cpu.functions import ACTIVATIONS, IDENTITY, activate
+from tailrace.kernels.cpu.functions import ACTIVATIONS, IDENTITY
 from tailrace.kernels.cpu.launcher import Launcher
 from tailrace.kernels.cpu.linear import multiply
+from tailrace.kernels.cpu.matmul import PREFETCH_DISTANCE, store_activated
 from tailrace.kernels.cpu.memory import Arena
 from tailrace.kernels.cpu.native import (
+    F32,
     I32,
     I64,
     Address,
     Floats,
     Ints,
     Native,
-    call,
     floats_at,
     inlined,
     primitive,
 )
 from tailrace.kernels.cpu.packing import PanelLinear, padded
-from tailrace.kernels.cpu.tile import LINE, prefetch
+from tailrace.kernels.cpu.tile import LINE, dot, prefetch
 from tailrace.kernels.cpu.vector import (
-    FLOATS,
     LANES,
     SHORTS,
     Vector,
@@ -60,14 +58,12 @@ from tailrace.kernels.cpu.vector import (
     load,
     load_some,
     splat,
-    store_some,
 )
 from tailrace.kernels.interface import Linear
 from tailrace.kernels.interface.lora import Lora, LowRank
 
 ROWS = 4  # that share a pass over an adapter's weights
 WORD = 4  # bytes
-PREFETCH_DISTANCE = 4096  # bytes
 
 
 @dataclass(frozen=True)
@@ -120,10 +116,9 @@ def widen(builder: Any, weights: Address, storage: int) -> Vector:
 def dot_pairs(builder: Any, sums: Vector, x: Address, weights: Address) -> Vector:
     if not BF16_DOT:
         return sums  # never run, but compiled
-    pairs = ir.VectorType(BF16, 2 * LANES)
-    word = builder.bitcast(broadcast(builder, builder.load(builder.inttoptr(x, I32.as_pointer()))), pairs)
-    vector = builder.load(builder.inttoptr(weights, pairs.as_pointer()), align=2)
-    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, vector, word)
+    word = broadcast(builder, builder.load(builder.inttoptr(x, I32.as_pointer())))
+    pairs = load(builder, builder.inttoptr(weights, F32.as_pointer()))
+    return dot(builder, FLOAT_FORMATS[torch.bfloat16], sums, pairs, word)
 
 
 @inlined
@@ -155,11 +150,9 @@ def add_products(sums: Any, x: Address, stride: int, weights: Address, storage: 
 
 
 @inlined
-def run_steps(
-    weights: Address, count: int, left: Address, right: Address, advance: int, stride: int, storage: int
-) -> Any:
-    """Each half's sums for ROWS rows, which lie `stride` apart."""
-    zero, size = splat(0.0), vector_bytes(storage)
+def run_steps(weights: Address, count: int, halves: Any, advance: int, stride: int, storage: int) -> Any:
+    """The sums of ROWS rows, which lie `stride` apart. Each half has its own first word."""
+    (left, right), zero, size = halves, splat(0.0), vector_bytes(storage)
     lefts = rights = (zero, zero, zero, zero)
     for _ in range(count):
         for line in range(0, 2 * size, LINE):
@@ -171,15 +164,48 @@ def run_steps(
 
 
 @inlined
-def sum_steps(
-    weights: Address, count: int, left: Address, right: Address, advance: int, stride: int, storage: int
-) -> Any:
+def sum_steps(weights: Address, count: int, halves: Any, advance: int, stride: int, storage: int) -> Any:
     """Compiles the loop once for each type."""
     if storage == BFLOAT16:
-        return run_steps(weights, count, left, right, advance, stride, BFLOAT16)
+        return run_steps(weights, count, halves, advance, stride, BFLOAT16)
     if storage == FLOAT16:
-        return run_steps(weights, count, left, right, advance, stride, FLOAT16)
-    return run_steps(weights, count, left, right, advance, stride, FLOAT32)
+        return run_steps(weights, count, halves, advance, stride, FLOAT16)
+    return run_steps(weights, count, halves, advance, stride, FLOAT32)
+
+
+@inlined
+def adapter_of(row: int, adapters: Ints, named: Ints) -> int:
+    return adapters[named[row] if named else row]
+
+
+@inlined
+def operand_for(storage: int) -> int:
+    return BFLOAT16 if in_pairs(storage) else FLOAT32
+
+
+@inlined
+def store_rows(
+    x: Floats, x_stride: int, rows: int, inputs: int, words: Address, stride: int, storage: int
+) -> None:
+    """Padded with zeros to ROWS rows of whole vectors."""
+    for row in range(ROWS):
+        source, length = x + row * x_stride, inputs if row < rows else 0
+        for i in range(0, inputs, LANES):
+            store_as(operand_for(storage), words + row * stride, i, load_some(source + i, length - i))
+
+
+@inlined
+def multiply_down(
+    weights: Address, vectors: int, words: Address, inputs: int, ranks: Address, stride: int, storage: int
+) -> Address:
+    """Returns where the weights end."""
+    count = ceiling_division(inputs, 4 if in_pairs(storage) else 2)
+    for vector in range(vectors):
+        even, odd = sum_steps(weights, count, (words, words + WORD), 2 * WORD, stride, storage)
+        for row in range(ROWS):
+            store_as(operand_for(storage), ranks + row * stride, vector * LANES, even[row] + odd[row])
+        weights += count * 2 * vector_bytes(storage)
+    return weights
 
 
 @Native
@@ -207,61 +233,30 @@ def adapt(
     out: Floats,  # the products themselves, unless they are gated
     width: int,
 ) -> None:
-    operand, step_bytes = BFLOAT16 if in_pairs(storage) else FLOAT32, 2 * vector_bytes(storage)
-    down_steps, ranks = (
-        ceiling_division(inputs, 4 if in_pairs(storage) else 2),
-        scratch + ROWS * scratch_stride,
-    )
+    ranks, step_bytes = scratch + ROWS * scratch_stride, 2 * vector_bytes(storage)
     while first < end:
-        adapter, rows = adapters[named[first] if named else first], 1
-        while (
-            rows < min(ROWS, end - first)
-            and adapters[named[first + rows] if named else first + rows] == adapter
-        ):
+        adapter, rows = adapter_of(first, adapters, named), 1
+        while rows < min(ROWS, end - first) and adapter_of(first + rows, adapters, named) == adapter:
             rows += 1
         plan = plans + adapter * plans_stride
-        weights, vectors = steps + plan[0] * step_bytes, plan[1]
+        weights, vectors, panel = steps + plan[0] * step_bytes, plan[1], plan + 2
+        if vectors:
+            store_rows(x + first * x_stride, x_stride, rows, inputs, scratch, scratch_stride, storage)
+            weights = multiply_down(weights, vectors, scratch, inputs, ranks, scratch_stride, storage)
 
-        for row in range(ROWS if vectors else 0):  # spare rows are zeros
-            source, length = x + (first + row) * x_stride, inputs if row < rows else 0
-            for i in range(0, inputs, LANES):
-                store_as(operand, scratch + row * scratch_stride, i, load_some(source + i, length - i))
-        for vector in range(vectors):
-            even, odd = sum_steps(
-                weights, down_steps, scratch, scratch + WORD, 2 * WORD, scratch_stride, storage
-            )
-            for row in range(ROWS):
-                store_as(operand, ranks + row * scratch_stride, vector * LANES, even[row] + odd[row])
-            weights += down_steps * step_bytes
-
-        changes, panel = vectors > 0 or activation != IDENTITY or gated != 0, plan + 2
+        changes = vectors > 0 or activation != IDENTITY or gated != 0
         for start in range(0, width if changes else 0, LANES if gated else PANEL):
-            lefts, rights = sum_steps(
-                weights,
-                panel[2],
-                ranks + panel[0] * WORD,
-                ranks + panel[1] * WORD,
-                WORD,
-                scratch_stride,
-                storage,
-            )
+            halves = ranks + panel[0] * WORD, ranks + panel[1] * WORD
+            lefts, rights = sum_steps(weights, panel[2], halves, WORD, scratch_stride, storage)
             weights, panel, room = weights + panel[2] * step_bytes, panel + 3, width - start
-            place = 2 * start if gated and half == LANES else start
+            source = products + first * products_stride + (2 * start if gated and half == LANES else start)
             for row in range(rows):
-                source, target = (
-                    products + (first + row) * products_stride + place,
-                    out + (first + row) * width + start,
-                )
                 left = load_some(source, room) + lefts[row]
                 right = load_some(source + half, room if gated else room - LANES) + rights[row]
-                if gated:
-                    store_some(target, activate(left, right, activation, limit), room)
-                    continue
-                if activation != IDENTITY:
-                    left = activate(left, splat(1.0), activation, limit)
-                    right = activate(right, splat(1.0), activation, limit)
-                store_some(target, left, room)
-                store_some(target + LANES, right, room - LANES)
+                store_activated(
+                    out + (first + row) * width + start, room, left, right, activation, gated, limit
+                )
+                source = source + products_stride
         first += rows
 
 

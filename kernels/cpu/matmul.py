@@ -2,13 +2,28 @@
 
 from tailrace.kernels.cpu.formats import PANEL
 from tailrace.kernels.cpu.functions import IDENTITY, activate
-from tailrace.kernels.cpu.native import Address, Floats, Ints, Native, floats_at, ints_at
+from tailrace.kernels.cpu.native import Address, Floats, Ints, Native, floats_at, inlined, ints_at
 from tailrace.kernels.cpu.tile import LINE, TILE_ROWS, WIDEN, prefetch, run_tile
-from tailrace.kernels.cpu.vector import LANES, ceiling_division, fma, load, splat, store_some
+from tailrace.kernels.cpu.vector import LANES, Vector, ceiling_division, fma, load, splat, store_some
 
 PREFETCH_DISTANCE = 4096  # bytes, when a single tile streams the panel from memory
 NARROW_PREFETCH_DISTANCE = 6144  # for codes of under 8 bits
 SUMS_BYTES = 4 * TILE_ROWS * PANEL
+
+
+@inlined
+def store_activated(
+    target: Floats, room: int, left: Vector, right: Vector, activation: int, gated: int, limit: float
+) -> None:
+    """One row of a panel, of which `room` outputs may be stored."""
+    if gated:
+        store_some(target, activate(left, right, activation, limit), room)
+        return
+    if activation != IDENTITY:
+        left = activate(left, splat(1.0), activation, limit)
+        right = activate(right, splat(1.0), activation, limit)
+    store_some(target, left, room)
+    store_some(target + LANES, right, room - LANES)
 
 
 @Native
@@ -71,14 +86,7 @@ def multiply(
             left = fma(load(sums + row * PANEL), load(finish), load(finish + PANEL))
             right = fma(load(sums + row * PANEL + LANES), load(finish + LANES), load(finish + PANEL + LANES))
             target = out + (first + row) * out_stride + start
-            if gated:
-                store_some(target, activate(left, right, activation, limit), width - start)
-                continue
-            if activation != IDENTITY:
-                left = activate(left, splat(1.0), activation, limit)
-                right = activate(right, splat(1.0), activation, limit)
-            store_some(target, left, width - start)
-            store_some(target + LANES, right, width - start - LANES)
+            store_activated(target, width - start, left, right, activation, gated, limit)
         first += rows
         ahead += segments * stride
 
