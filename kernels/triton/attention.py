@@ -178,7 +178,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(gpu: Gpu, short: bool, columns: int, itemsize: int) -> Tile:
+def choose_tile(gpu: Gpu, short: bool, head_size: int, columns: int, itemsize: int) -> Tile:
     """Decoding fills few slots. Hopper's matrix units take 64 anyway; elsewhere they cost registers."""
     keys = min(max(16_384 // (columns * itemsize), 16), 64)
     if itemsize == 4:
@@ -187,7 +187,8 @@ def choose_tile(gpu: Gpu, short: bool, columns: int, itemsize: int) -> Tile:
     if columns > 256:
         return Tile(16, keys, 4, 5)
     if short and gpu.generation != 9:
-        return Tile(32, keys, 4, 5)
+        # The masks of a head that is padded to its columns take registers too.
+        return Tile(32, keys if head_size == columns else min(keys, 32), 4, 5)
     if columns == 256 and gpu.shared_bytes < 160_000:
         return Tile(64, keys, 4, 3)
     return Tile(64, keys, 4, 5) if short else Tile(128, keys, 8, 5)
@@ -212,7 +213,7 @@ def attend(
     keys_seen = layer.group, window, ahead, layer.mask == "cross"
     reach = 0 if layer.position_bias is None else layer.position_bias.shape[1] // 2
     for short in (True, False) if batch.longest_query > SHORT_QUERY else (True,):
-        tile = choose_tile(gpu, short, columns, max(queries.itemsize, cache.itemsize))
+        tile = choose_tile(gpu, short, layer.head_size, columns, max(queries.itemsize, cache.itemsize))
         wanted_tasks = max(2 * gpu.multiprocessors // layer.kv_heads, 1)
         plan = planner.plan(
             batch, PlanShape(short, *keys_seen, group, tile.slots, tile.keys, 1 if whole else wanted_tasks)
