@@ -10,7 +10,7 @@ import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean
 from tempfile import TemporaryDirectory
 
 import httpx
@@ -64,15 +64,15 @@ def crowd(model: str, corpus: Corpus, folder: str, rounds: int) -> None:
         servers = {name: stack.enter_context(tailrace(model, flags[name])) for name in flags}
         for server in servers.values():
             settle(server.process)
-        ratios = []
+        rates: dict[str, list[float]] = {name: [] for name in servers}
         for turn in range(rounds):
-            job, rates = corpus.draw(WORKLOADS["crowd"]), {}
+            job = corpus.draw(WORKLOADS["crowd"])
             for name in sorted(servers, reverse=turn % 2 == 1):
-                rates[name] = summarize(servers[name].target.run(job, lambda count: None)).tokens_per_second
-            ratios.append(rates["on"] / rates["off"])
+                traces = servers[name].target.run(job, lambda count: None)
+                rates[name].append(summarize(traces).tokens_per_second)
             written = sum(path.stat().st_size for path in Path(folder).glob("*/*"))
-            print(f"off {rates['off']:.1f}, on {rates['on']:.1f} tokens/s; {written / 1e6:.0f} MB on disk")
-        print(f"Writing costs {1 - median(ratios):.1%} in the median.")
+            print(f"off {rates['off'][-1]:.1f}, on {rates['on'][-1]:.1f} tokens/s; {written / 1e6:.0f} MB")
+        print(f"Writing costs {1 - harmonic_mean(rates['on']) / harmonic_mean(rates['off']):.1%} in all.")
 
 
 if __name__ == "__main__":
