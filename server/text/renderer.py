@@ -80,8 +80,8 @@ class Renderer:
     def render(
         self, messages: Sequence[Json], tools: Sequence[Json] = (), variables: Json | None = None, **how: bool
     ) -> str:
-        passed = self.tools_variable and (tools or self._needs_tool_list)
-        offered = {self.tools_variable: list(tools)} if passed else {}
+        name = self.tools_variable
+        offered = {name: list(tools)} if name and (tools or self._needs_tool_list) else {}
         try:
             return self._pretrained.apply_chat_template(
                 [self._convert(message) for message in messages],
