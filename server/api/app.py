@@ -149,7 +149,7 @@ def add_running_routes(app: App, registry: Registry) -> None:
 
 def add_describing_routes(app: App, registry: Registry) -> None:
     """None of them loads a model."""
-    created, entries = int(time.time()), {model: catalogue.Entry(model) for model in registry.models}
+    created, entries = int(time.time()), {model: catalogue.Description(model) for model in registry.models}
     names = [(model, name) for model in registry.models for name in model.names]
 
     @app.get("/v1/models")

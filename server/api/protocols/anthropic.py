@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from tailrace.server.api.protocols.body import GenerationBody, OutputFormat, Thinking
-from tailrace.server.api.protocols.content import Content, Many, Turn, join
+from tailrace.server.api.protocols.content import Content, Many, MessageWithContent, join
 from tailrace.server.api.protocols.errors import anthropic_error
 from tailrace.server.api.protocols.reply import BlocksReply, Framing, named_frame
 from tailrace.server.api.protocols.tools import ToolFields, read_object
@@ -34,7 +34,7 @@ class MessagesBody(GenerationBody, ToolFields):
         keep_alive=lambda model: named_frame({"type": "ping"}),
         error=lambda error: named_frame(anthropic_error(error)),
     )
-    messages: Many[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
+    messages: Many[MessageWithContent] = Field(min_length=1, max_length=limits.MESSAGES)
     system: Content = Field([])
     stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
     thinking: Thinking = Thinking(type="disabled")  # clients that did not ask for it read `content[0].text`

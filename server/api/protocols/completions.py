@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, StrictInt
 
 from tailrace.server.api.protocols.body import GenerationBody, OutputFormat, TokenLimit, max_tokens_field
-from tailrace.server.api.protocols.content import Content, Many, join
+from tailrace.server.api.protocols.content import Content, Many, as_inputs, join
 from tailrace.server.api.protocols.reply import LOWEST_LOGPROB, ChoicesReply, StreamOptions
 from tailrace.server.text import limits
 from tailrace.server.text.answer import Event, Scored
@@ -14,11 +14,6 @@ from tailrace.server.text.request import Fields, Generation, Json, RequestError,
 
 Ids = Many[StrictInt]
 Prompts = Annotated[list[str | Ids], Field(max_length=limits.SEQUENCES, fail_fast=True)]
-
-
-def as_prompts(given: str | list) -> list:
-    """One text or list of token ids, or a list of those."""
-    return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
 
 
 class Prediction(Fields):
@@ -53,7 +48,7 @@ class CompletionBody(ChoicesBody):
 
     def generation(self) -> Generation:
         return self.choosing(
-            as_prompts(self.prompt),
+            as_inputs(self.prompt),
             logprobs=self.n_probs or self.logprobs,
             echo=self.echo,
             suffix=self.suffix,

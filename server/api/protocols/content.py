@@ -78,6 +78,12 @@ def as_parts(content: Any) -> Any:
     return [content] if isinstance(content, str | dict) else content
 
 
+def as_inputs(given: Any) -> Any:
+    """One text or list of token ids, or a list of those."""
+    is_one = isinstance(given, str) or (isinstance(given, list) and given and isinstance(given[0], int))
+    return [given] if is_one else given
+
+
 def refuse_media(kind: Any) -> Any:
     if isinstance(kind, str) and kind in MEDIA:
         raise ValueError(f"{MEDIA[kind]}s are not supported; this model reads only text.")
@@ -117,7 +123,7 @@ def as_arguments(given: Any) -> Any:
     return given if isinstance(given, str | dict) else as_text(given)
 
 
-Arguments = Annotated[str | Json, BeforeValidator(as_arguments)]
+CallArguments = Annotated[str | Json, BeforeValidator(as_arguments)]
 
 
 class ThinkingPart(Fields):
@@ -131,7 +137,7 @@ class CallPart(Fields):
     type: str = "tool_use"
     id: Id = ""
     name: str
-    arguments: Arguments = Field("", validation_alias=AliasChoices("input", "arguments", "args"))
+    arguments: CallArguments = Field("", validation_alias=AliasChoices("input", "arguments", "args"))
 
     @model_validator(mode="before")
     @classmethod
@@ -230,7 +236,7 @@ class Message(Fields):
         return message | {key: value for key, value in optional.items() if value}
 
 
-class Turn(Message):
+class MessageWithContent(Message):
     """Unlike chat, Messages and Responses do not let a user's content be absent."""
 
     @model_validator(mode="after")

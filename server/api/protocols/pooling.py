@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
 
-from tailrace.server.api.protocols.content import Many
+from tailrace.server.api.protocols.content import Many, as_inputs
 from tailrace.server.messages import PoolRequest
 from tailrace.server.text.pooling import Ability, Pooler
 from tailrace.server.text.request import Fields, Json, RequestError
@@ -20,12 +20,6 @@ SOME = Field(min_length=1, fail_fast=True)
 def as_switch(given: Any) -> Any:
     """Cohere says which end to cut."""
     return {"END": True, "NONE": False}.get(given, given) if isinstance(given, str) else given
-
-
-def as_inputs(given: Any) -> Any:
-    """One text or list of token ids, or a list of those."""
-    is_one = isinstance(given, str) or (isinstance(given, list) and given and isinstance(given[0], int))
-    return [given] if is_one else given
 
 
 def as_texts(given: Any) -> Any:

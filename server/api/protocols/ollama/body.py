@@ -11,9 +11,9 @@ from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model
 from pydantic_core import to_json
 
 from tailrace.server.api.protocols.body import GenerationBody, OutputFormat, TokenLimit, max_tokens_field
-from tailrace.server.api.protocols.content import Many, Message, refuse_media
+from tailrace.server.api.protocols.content import Many, Message, as_inputs, refuse_media
 from tailrace.server.api.protocols.ollama.reply import ChatLines, GenerateLines, framing, head, nanoseconds
-from tailrace.server.api.protocols.pooling import EmbeddingsBody, as_inputs
+from tailrace.server.api.protocols.pooling import EmbeddingsBody
 from tailrace.server.api.protocols.responses.store import ResponseStore
 from tailrace.server.api.protocols.tools import ToolFields
 from tailrace.server.messages import PoolRequest

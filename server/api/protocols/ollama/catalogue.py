@@ -63,7 +63,7 @@ def text_capabilities(frontend: Frontend) -> list[str]:
     return [name for name, present in found.items() if present]
 
 
-class Entry:
+class Description:
     """One model. What takes reading its files is read once, off the event loop."""
 
     def __init__(self, model: ServedModel):

@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
 from tailrace.server.api.protocols.content import (
     AnyText,
-    Arguments,
+    CallArguments,
     Id,
     Many,
-    Turn,
+    MessageWithContent,
     as_text,
     tool_call,
     tool_result,
@@ -44,7 +44,7 @@ class CallItem(Fields):
     call_id: Id = ""
     name: str
     namespace: str | None = None
-    arguments: Arguments = ""
+    arguments: CallArguments = ""
     input: str = ""
 
     def messages(self) -> list[Json]:
@@ -122,7 +122,7 @@ def as_items(given: Any) -> Any:
 
 
 Item = Annotated[
-    Annotated[Turn, Tag("Message")]
+    Annotated[MessageWithContent, Tag("Message")]
     | Annotated[ReasoningItem, Tag("Reasoning")]
     | Annotated[CallItem, Tag("Call")]
     | Annotated[ResultItem, Tag("Result")]
