@@ -62,7 +62,6 @@ class Scheduler(Generic[S]):
     def add(self, sequence: S) -> None:
         request = sequence.request
         sequence.limit = len(request.prompt) + max(request.max_tokens - 1, 0)
-        sequence.restored, sequence.saved, sequence.saved_state = False, 0, 0
         # Under LongRoPE all positions change their rotation once the sequence outgrows the switch.
         if self.rotary_switch and len(sequence.tokens) > self.rotary_switch:
             sequence.rotary_offset, sequence.hashes = self.rotary_switch, []
@@ -252,5 +251,6 @@ class Scheduler(Generic[S]):
 
     def _requeue(self, sequence: S) -> None:
         self.remove(sequence)
+        sequence.restored, sequence.saved, sequence.saved_state = False, 0, 0
         self.add(sequence)
         self.waiting[sequence.request.tenant].move_to_end(sequence, last=False)

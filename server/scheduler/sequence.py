@@ -15,6 +15,11 @@ NO_PAGES = np.zeros((0, 0), np.int32)
 class Sequence:
     """Known tokens and a count of computed ones. Steps close the gap between the two."""
 
+    # Owned by DiskTier. As defaults of the class, they take no memory in a queued sequence.
+    restored = False  # it has had its one read since it was queued
+    saved = saved_state = 0  # pages and snapshots before these indices were offered
+    first_saved = 0  # nanoseconds since the epoch
+
     def __init__(self, request: Request):
         self.request = request
         self.pending = 0  # tokens that steps in flight are sampling
@@ -34,11 +39,6 @@ class Sequence:
         self.kept_from: list[int] = []  # per group: pages before this index were given back
         self.fork = 0  # the position at which the sequence leaves what others have computed
         self.needs_encoding = False  # its cross pages are empty, so the encoder runs before its next chunk
-
-        # Owned by DiskTier.
-        self.restored = False  # it has had its one read since it was queued
-        self.saved = self.saved_state = 0  # pages and snapshots before these indices were offered
-        self.first_saved = 0  # nanoseconds since the epoch
 
     @cached_property
     def tokens(self) -> list[int]:

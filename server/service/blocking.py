@@ -1,7 +1,9 @@
 """Runs requests for threads. Whichever thread waits reads the engine for all."""
 
+import atexit
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,17 @@ from tailrace.server.text.frontend import Job
 from tailrace.server.text.request import RequestError
 
 
+def close_at_exit(reference: Callable[[], Dispatcher | None]) -> None:
+    """An unfinished stream would otherwise be released while the interpreter takes its modules apart."""
+    if service := reference():
+        service.close("Python is exiting.")
+
+
 class BlockingService(Dispatcher):
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
         self._lock = threading.RLock()
+        atexit.register(close_at_exit, weakref.ref(self))
 
     def submit(self, job: Job) -> None:
         with self._lock:

@@ -114,7 +114,7 @@ class Options(Fields):
     n: int = Field(1, ge=1, le=limits.CHOICES)
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=100)
-    top_k: int | None = Field(None, ge=-1, lt=2**63)
+    top_k: int | None = Field(None, ge=-1)
     top_p: float | None = Field(None, ge=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)

@@ -102,6 +102,6 @@ def test_bench_runs_an_engine_in_process(model, tmp_path):
 
 
 def test_a_short_soak():
-    command = [sys.executable, BENCHMARKS / "soak.py", "--requests=400", "--clients=64"]
-    run = subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-m", "benchmarks.soak", "--requests=400", "--clients=64"]
+    run = subprocess.run(command, cwd=BENCHMARKS.parent, capture_output=True, text=True)
     assert "Passed" in run.stdout, run.stdout + run.stderr

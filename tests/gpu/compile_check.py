@@ -26,6 +26,7 @@ from operands import PACKED_TYPES
 from triton.backends.compiler import GPUTarget
 
 from tailrace.kernels.interface import IDENTITY, Attention, Experts, Linear, Pooling
+from tailrace.kernels.interface.lora import LowRank
 from tailrace.kernels.triton import TritonKernels
 from tailrace.kernels.triton.gpu import Gpu
 from tailrace.models.checkpoint import Checkpoint
@@ -158,7 +159,9 @@ def compile_sample(compiler):
     self_check.try_sampling(262_144, kernels)
     self_check.try_pooling("mean", 384, 40, kernels)
     table = multiply(kernels, PACKED_TYPES["MXFP4"], counts=[136])
-    kernels.embed(table, torch.zeros(3, dtype=torch.int32, device=META))
+    ids = torch.zeros(3, dtype=torch.int32, device=META)
+    lora = kernels.pack_lora([LowRank(torch.zeros(16, 4096), torch.zeros(128, 16))], gated=False)
+    kernels.lora_linear(kernels.embed(table, ids), table, lora, ids, None)
     self_check.try_mixer(Attention(8, 2, 128, 128**-0.5), 40, kernels)
 
 

@@ -75,7 +75,7 @@ def test_a_steps_size_follows_the_cards_memory(monkeypatch, gigabytes, tokens):
 
 def test_a_card_drafts_by_lookup_alone():
     kernels, parameters = SimpleNamespace(device=torch.device("cuda")), SimpleNamespace(mixers={})
-    config, model = EngineConfig("model"), SimpleNamespace(kernels=kernels, parameters=parameters)
+    config, model = EngineConfig("model"), SimpleNamespace(kernels=kernels, parameters=parameters, spec=())
     assert budget.speculates(config, model) and budget.draft_bytes(config, model) == 0
 
 

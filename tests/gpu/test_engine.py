@@ -57,6 +57,8 @@ def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch, family, quantizat
         variants.add((kernel.fn.__name__, repr(binder(kernel)(*args, DEPENDENT=False, **options)[1:])))
         if kernel.fn.__name__ == "sample_kernel":  # the engine needs valid tokens; nothing else has to run
             args[0].random_(3, 200)
+        elif kernel.fn.__name__ == "route_kernel":  # and smoothing needs valid experts
+            args[1].zero_()
 
     monkeypatch.setattr(Gpu, "launch", note)
     monkeypatch.setattr("tailrace.server.engine.startup.self_check.check_kernels", lambda *args: None)
