@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tailrace.models.hub import download
 from tailrace.server.bench.prose import prose
 from tailrace.server.bench.stepped import EngineTarget
-from tailrace.server.bench.workloads import TEMPERATURE, TOP_K, WORKLOADS, Corpus, Job
+from tailrace.server.bench.workloads import TEMPERATURE, TOP_K, WORKLOADS, Corpus, DrawnWorkload
 from tailrace.server.messages import EngineConfig, Request, Sampling
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -33,7 +33,7 @@ class AdaptedTarget(EngineTarget):
         self._engine.add(Request(id, tuple(prompt), output_tokens, sampling, adapter=1 + id % self._count))
 
 
-def tokens_per_second(target: EngineTarget, job: Job) -> float:
+def tokens_per_second(target: EngineTarget, job: DrawnWorkload) -> float:
     started = time.perf_counter()
     return sum(trace.tokens for trace in target.run(job, lambda count: None)) / (
         time.perf_counter() - started

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -18,7 +19,7 @@ from tailrace.models.hub import download
 from tailrace.server.bench.figures import Trace, summarize
 from tailrace.server.bench.measure import measure
 from tailrace.server.bench.prose import prose
-from tailrace.server.bench.remote import Body, RemoteTarget
+from tailrace.server.bench.remote import JsonBody, RemoteTarget
 from tailrace.server.bench.workloads import TEMPERATURE, TOP_K, WORKLOADS, Corpus, Workload
 
 PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "about": {"type": "string"}}
@@ -58,13 +59,15 @@ class Bench:
         self.crowd = self.sized(WORKLOADS["crowd"])
 
     def sized(self, workload: Workload) -> Workload:
-        return replace(workload, **{name: -(-size // self.shrink) for name, size in vars(workload).items()})
+        return replace(
+            workload, **{name: math.ceil(size / self.shrink) for name, size in vars(workload).items()}
+        )
 
-    def conversations(self, workload: Workload) -> list[list[Body]]:
+    def conversations(self, workload: Workload) -> list[list[JsonBody]]:
         prompts = self.corpus.draw(workload).prompts
         return [[{"role": "user", "content": self.tokenizer.decode(prompt)}] for prompt in prompts]
 
-    def rendered(self, messages: list[Body]) -> str:
+    def rendered(self, messages: list[JsonBody]) -> str:
         """Plain prompts go through the chat template too, so that every variant is equal work."""
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 

@@ -1,6 +1,7 @@
 """How far a model's next-token distributions are from transformers' in float32, over real prose."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ def float32_logprobs(folder: str | Path, tokens: list[int]) -> Tensor:
 def sequence_logprobs(model: Model, tokens: list[int]) -> Tensor:
     """One sequence in one step: [tokens, vocabulary]."""
     count, groups, switch = len(tokens), len(model.cache_groups), model.spec.rotary_switch
-    pages = -(-count // PAGE_SIZE)
+    pages = math.ceil(count / PAGE_SIZE)
 
     def ints(values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=model.kernels.device)

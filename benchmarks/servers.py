@@ -18,7 +18,7 @@ import psutil
 from tailrace.server.bench.figures import Advance, Trace
 from tailrace.server.bench.measure import Target
 from tailrace.server.bench.remote import RemoteTarget
-from tailrace.server.bench.workloads import BenchError, Job, Workload
+from tailrace.server.bench.workloads import BenchError, DrawnWorkload, Workload
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path.home() / ".cache/tailrace"  # the peers' converted models, and every server's last log
@@ -162,7 +162,7 @@ class _Worker:
     def __init__(self, process: psutil.Popen) -> None:
         self._process = process
 
-    def run(self, job: Job, advance: Advance) -> list[Trace]:
+    def run(self, job: DrawnWorkload, advance: Advance) -> list[Trace]:
         print(json.dumps(asdict(job)), file=self._process.stdin, flush=True)
         traces = [Trace(**fields) for fields in json.loads(self.read_line())]
         advance(sum(trace.tokens for trace in traces))

@@ -9,7 +9,7 @@ import openvino
 import openvino_genai as genai
 
 from tailrace.server.bench.stepped import SteppedTarget
-from tailrace.server.bench.workloads import TEMPERATURE, TOP_K, BenchError, Job
+from tailrace.server.bench.workloads import TEMPERATURE, TOP_K, BenchError, DrawnWorkload
 
 
 class Pipeline(SteppedTarget):
@@ -51,5 +51,5 @@ if __name__ == "__main__":
     pipeline = Pipeline(sys.argv[1], sys.argv[2], int(sys.argv[3]))
     print("ready", flush=True)
     for line in sys.stdin:
-        traces = pipeline.run(Job(**json.loads(line)), lambda tokens: None)
+        traces = pipeline.run(DrawnWorkload(**json.loads(line)), lambda tokens: None)
         print(json.dumps([asdict(trace) for trace in traces]), flush=True)

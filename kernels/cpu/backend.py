@@ -49,7 +49,7 @@ class CpuKernels(Kernels, Launcher):
     ):
         Kernels.__init__(self, device, dtype, cache_dtype)
         Launcher.__init__(self, threads)
-        self.stores: list[mixers.Store] = []  # the recording's
+        self.stores: list[mixers.CacheWrite] = []  # the recording's
         self.programs: list[Program] = []  # the recording's: for all rows, then for the named ones
 
     def record(self, step: Callable[[], Tensor]) -> Replay:
@@ -173,7 +173,7 @@ class CpuKernels(Kernels, Launcher):
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
         if self.recording:
-            self.stores.append(mixers.Store(batch, cache, attention.group))
+            self.stores.append(mixers.CacheWrite(batch, cache, attention.group))
         mixers.store(self, kv, attention, cache, batch)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:

@@ -55,7 +55,7 @@ def look_up(builder: Any, table: tuple[int, ...], codes: Any) -> Any:
     return builder.bitcast(found, INTS)
 
 
-class Step(NamedTuple):
+class PanelStep(NamedTuple):
     """One step of a segment, for the 16 outputs of half a panel. Inputs count from the step's first."""
 
     builder: Any

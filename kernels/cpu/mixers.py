@@ -17,7 +17,7 @@ from tailrace.kernels.interface import PAGE_SIZE, Attention, Batch, DeltaNet
 EVERYTHING = 1 << 30
 
 
-class Store(NamedTuple):
+class CacheWrite(NamedTuple):
     batch: Batch
     cache: Tensor
     group: int
@@ -68,7 +68,7 @@ def paged_arguments(layer: Attention, cache: Tensor, batch: Batch) -> dict[str, 
     }
 
 
-def touch_pages_first(program: Program, stores: list[Store]) -> None:
+def touch_pages_first(program: Program, stores: list[CacheWrite]) -> None:
     batch = stores[0].batch
     layers = torch.tensor([(cache.data_ptr(), cache[0].nbytes, group) for _, cache, group in stores])
     tables = {"page_tables": batch.page_tables, "sequence_stride": batch.page_tables.stride(1)}

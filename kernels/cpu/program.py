@@ -169,7 +169,7 @@ class Team:
         job(0)
 
 
-class Part(NamedTuple):
+class StageRun(NamedTuple):
     python: Callable[[int], object] | None  # runs before the stages, and takes the number of rows
     stages: bytearray
 
@@ -177,7 +177,7 @@ class Part(NamedTuple):
 class Program:
     def __init__(self, team: Team):
         self.team = team
-        self.parts = [Part(None, bytearray())]
+        self.parts = [StageRun(None, bytearray())]
         self.held: list[Tensor] = []
 
     def add(self, task: Native, grid: Grid, arguments: dict[str, Any], at_start: bool = False) -> None:
@@ -199,7 +199,7 @@ class Program:
             self.parts[-1].stages.extend(stage)
 
     def call_back(self, function: Callable[[int], object]) -> None:
-        self.parts.append(Part(function, bytearray()))
+        self.parts.append(StageRun(function, bytearray()))
 
     def run(self, rows: int) -> None:
         for python, stages in self.parts:

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tailrace.kernels.cpu.decoding import Step, read
+from tailrace.kernels.cpu.decoding import PanelStep, read
 from tailrace.kernels.cpu.formats import (
     BF16,
     BFLOAT16,
@@ -153,7 +153,7 @@ def add_dots(builder: Any, form: Format, sums: Cells, weights: Sequence[Any], wo
             builder.store(dot(builder, form, builder.load(cell), operand, word), cell)
 
 
-def add_floats(builder: Any, form: Format, totals: Cells, steps: list[Step], inputs: Any) -> None:
+def add_floats(builder: Any, form: Format, totals: Cells, steps: list[PanelStep], inputs: Any) -> None:
     for index, weights in enumerate(zip(*(step.floats() for step in steps), strict=True)):
         add_dots(builder, form, totals, weights, builder.gep(inputs, [I64(4 * index)]))
 
@@ -167,7 +167,7 @@ def words_between(builder: Any, first: int, end: int) -> Iterator[Any]:
             yield loop.index
 
 
-def add_codes(builder: Any, form: Format, totals: Cells, steps: list[Step], slot: Any) -> None:
+def add_codes(builder: Any, form: Format, totals: Cells, steps: list[PanelStep], slot: Any) -> None:
     """A group's integer sums are exact. They join the totals with the scales of both sides."""
 
     def trailer(row: int, kind: Any, index: int) -> Any:
@@ -232,7 +232,7 @@ def emit_tile(builder: Any, form: Format, rows: int, halves: list[int], given: A
                 index = builder.add(builder.mul(step.index, I64(lines)), I64(line))
                 prefetch(builder, advance(builder, upcoming, index, given.ahead_step))
             stride = given.x_stride if form.packed else I64(form.slot_bytes // steps)
-            current = [Step(builder, form, weights, step.index, half) for half in halves]
+            current = [PanelStep(builder, form, weights, step.index, half) for half in halves]
             add = add_codes if form.operand == CODES else add_floats
             inputs = advance(builder, slots, step.index, stride)
             add(builder, form, totals, current, inputs)
@@ -256,7 +256,7 @@ def emit_widening(builder: Any, form: Format, given: Arguments) -> None:
         done = builder.add(builder.mul(segment.index, I64(steps)), step.index)
         target = advance(builder, given.out, done, I64(words * PANEL))
         for half in range(2):
-            for word, operand in enumerate(Step(builder, form, weights, step.index, half).floats()):
+            for word, operand in enumerate(PanelStep(builder, form, weights, step.index, half).floats()):
                 place = builder.gep(target, [I64(word * PANEL + half * LANES)])
                 store(builder, place, builder.bitcast(operand, FLOATS))
 

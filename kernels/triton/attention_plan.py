@@ -44,7 +44,7 @@ class PlanShape(NamedTuple):
     wanted_tasks: int  # as many as fill the GPU
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     totals: Tensor
     tasks: (
         Tensor  # [tasks, 6]: sequence, first slot, end slot, first key, end key, part (-1 for the only one)
@@ -196,7 +196,7 @@ def plan_kernel(
             tl.store(first_partials + start + index, first_partial + index * parts, live)
 
 
-def make_plan(gpu: Gpu, batch: Batch, shape: PlanShape) -> Plan:
+def make_plan(gpu: Gpu, batch: Batch, shape: PlanShape) -> AttentionPlan:
     """Every size is a bound that holds whatever the batch's tensors contain, as a graph needs."""
     rows, count = len(batch.tokens), len(batch.starts) - 1
     shares = shape.short and shape.window == NO_WINDOW
@@ -211,7 +211,9 @@ def make_plan(gpu: Gpu, batch: Batch, shape: PlanShape) -> Plan:
 
     new = batch.starts.new_empty
     totals = torch.zeros(4, dtype=torch.int32, device=batch.starts.device)
-    plan = Plan(totals, new(tiles + shape.wanted_tasks, 6), new(min(rows, partials), 2), new(rows), partials)
+    plan = AttentionPlan(
+        totals, new(tiles + shape.wanted_tasks, 6), new(min(rows, partials), 2), new(rows), partials
+    )
     prefixes, tables = new(count, 2), batch.page_tables[shape.table]
     grid = (triton.cdiv(count, NEIGHBOURS.value),)
     sizes = fewest, most, shape.window, shape.group, shape.slots
@@ -232,13 +234,13 @@ class Planner:
 
     def __init__(self, gpu: Gpu, batch: Batch):
         self.gpu, self.batch = gpu, batch
-        self.plans: dict[tuple[int, PlanShape], Plan] = {}
+        self.plans: dict[tuple[int, PlanShape], AttentionPlan] = {}
 
     @cached_property
     def with_own_pages(self) -> Batch:
         return with_own_pages(self.batch)
 
-    def plan(self, batch: Batch, shape: PlanShape) -> Plan:
+    def plan(self, batch: Batch, shape: PlanShape) -> AttentionPlan:
         """For the batch itself, or the one with its own pages."""
         if (key := (id(batch), shape)) not in self.plans:
             self.plans[key] = make_plan(self.gpu, batch, shape)

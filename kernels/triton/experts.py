@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tailrace.kernels.interface import IDENTITY, Experts
 from tailrace.kernels.triton.gpu import Gpu, await_inputs
-from tailrace.kernels.triton.matmul import Routes, multiply
+from tailrace.kernels.triton.matmul import ExpertRoutes, multiply
 from tailrace.kernels.triton.pointwise import finish
 from tailrace.kernels.triton.weights import DeviceLinear
 
@@ -65,7 +65,7 @@ def mix_experts(gpu: Gpu, x: Tensor, router_logits: Tensor, experts: Experts) ->
     up, down, rows = experts.up, experts.down, len(x)
     assert isinstance(up, DeviceLinear) and isinstance(down, DeviceLinear) and down.activation == IDENTITY
     ranks = x.new_empty(experts.count, rows, dtype=torch.int32)
-    routes = Routes(
+    routes = ExpertRoutes(
         ranks.new_empty(experts.count), torch.empty_like(ranks), ranks.new_empty(experts.top_k * rows)
     )
     factors = torch.empty_like(routes.experts, dtype=torch.float32)

@@ -19,7 +19,7 @@ from tailrace.kernels.triton.weights import STEP, DeviceLinear
 BAND = tl.constexpr(8)  # tiles of rows that run side by side, and so find the same weights in L2
 
 
-class Routes(NamedTuple):
+class ExpertRoutes(NamedTuple):
     """Which rows each expert takes. A pair is a row's choice of an expert: rank * rows + row."""
 
     counts: Tensor  # [experts]
@@ -91,7 +91,7 @@ def matmul_kernel(
     tl.store(out + (split * rows + row).to(tl.int64) * OUT_STRIDE + output, total, wanted & live)
 
 
-def transformed(x: Tensor, transform: Transform, routes: Routes | None) -> Tensor:
+def transformed(x: Tensor, transform: Transform, routes: ExpertRoutes | None) -> Tensor:
     tensors = transform.order, transform.scales
     if routes and any(tensor is not None for tensor in tensors):  # each pair takes its expert's
         order, scales = (None if tensor is None else tensor[routes.experts] for tensor in tensors)
@@ -104,7 +104,7 @@ def multiply(
     x: Tensor,
     linear: DeviceLinear,
     dtype: torch.dtype,
-    routes: Routes | None = None,
+    routes: ExpertRoutes | None = None,
     factors: Tensor | None = None,
 ) -> Tensor:
     """Terms that sum to x @ weight.T + bias, as [terms, rows, outputs].

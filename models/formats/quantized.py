@@ -38,7 +38,7 @@ COMPRESSED = (
 )
 
 
-class Scheme(NamedTuple):
+class StoredLayout(NamedTuple):
     """One way to store a matrix. Its tensors' names end in these ways; the first ending is the codes'."""
 
     endings: dict[str, str]  # by role
@@ -196,18 +196,22 @@ def _weight_schemes(config: Json) -> list[Json]:
 FP8, WORDS = (torch.float8_e4m3fn,), (torch.int32,)
 Q_TENSORS = {"codes": ".qweight", "scales": ".scales", "zeros": ".qzeros", "groups": ".g_idx"}
 COMPANIONS = {"scales": ".weight_scale", "zeros": ".weight_zero_point", "groups": ".weight_g_idx"}
-SCALED_FP8 = [Scheme({"codes": "", "scales": ending}, FP8, _bytes, "") for ending in ("_scale_inv", "_scale")]
+SCALED_FP8 = [
+    StoredLayout({"codes": "", "scales": ending}, FP8, _bytes, "") for ending in ("_scale_inv", "_scale")
+]
 METHODS = {
-    "awq": [Scheme(Q_TENSORS, WORDS, _awq)],
-    "gptq": [Scheme(Q_TENSORS, WORDS, _gptq)],
+    "awq": [StoredLayout(Q_TENSORS, WORDS, _awq)],
+    "gptq": [StoredLayout(Q_TENSORS, WORDS, _gptq)],
     "compressed-tensors": [
-        Scheme({"codes": ".weight_packed", "shape": ".weight_shape"} | COMPANIONS, WORDS, _packed_words),
-        Scheme({"codes": ".weight_packed"} | COMPANIONS, (torch.uint8,), _mxfp4),
-        Scheme({"codes": ".weight"} | COMPANIONS, (torch.int8, *FP8), _bytes),
+        StoredLayout(
+            {"codes": ".weight_packed", "shape": ".weight_shape"} | COMPANIONS, WORDS, _packed_words
+        ),
+        StoredLayout({"codes": ".weight_packed"} | COMPANIONS, (torch.uint8,), _mxfp4),
+        StoredLayout({"codes": ".weight"} | COMPANIONS, (torch.int8, *FP8), _bytes),
     ],
     "fp8": SCALED_FP8,
     "fbgemm_fp8": SCALED_FP8,
-    "mxfp4": [Scheme({"codes": "_blocks", "scales": "_scales"}, (torch.uint8,), _mxfp4, "")],
+    "mxfp4": [StoredLayout({"codes": "_blocks", "scales": "_scales"}, (torch.uint8,), _mxfp4, "")],
 }
 
 
@@ -236,7 +240,7 @@ def refuse_unsupported(config: Json) -> None:
 class QuantizedTensors:
     def __init__(self, files: TensorFiles, config: Json):
         self._files, self._config = files, config
-        self._matrices: dict[str, tuple[Scheme, dict[str, str]]] = {}
+        self._matrices: dict[str, tuple[StoredLayout, dict[str, str]]] = {}
         self.entries = {name: entry for name, entry in files.entries.items() if not IDLE.search(name)}
         for scheme in METHODS[config["quant_method"]]:
             for name, entry in list(self.entries.items()):
@@ -261,7 +265,7 @@ class QuantizedTensors:
         parts = {role: self._files.map(stored, expert) for role, stored in names.items()}
         return scheme.read(parts, self._config)
 
-    def _combine(self, name: str, scheme: Scheme, names: dict[str, str]) -> None:
+    def _combine(self, name: str, scheme: StoredLayout, names: dict[str, str]) -> None:
         self._matrices[name] = scheme, names
         parts = {role: self.entries.pop(stored) for role, stored in names.items()}
         codes = parts["codes"]

@@ -60,7 +60,7 @@ class Result(NamedTuple):
     error: str | None
 
 
-class Runner:
+class BatchRunner:
     def __init__(self, service: Service, model_digest: str):
         self._service, self._routes, self._model_digest = service, Routes(service), model_digest
         service.queue.limit = math.inf  # there is no other key to be fair to

@@ -9,11 +9,11 @@ from rich.progress import Progress
 from rich.table import Table
 
 from tailrace.server.bench.figures import Advance, Figures, Trace, summarize
-from tailrace.server.bench.workloads import Corpus, Job, Workload
+from tailrace.server.bench.workloads import Corpus, DrawnWorkload, Workload
 
 
 class Target(Protocol):
-    def run(self, job: Job, advance: Advance) -> list[Trace]: ...
+    def run(self, job: DrawnWorkload, advance: Advance) -> list[Trace]: ...
 
 
 def measure(target: Target, corpus: Corpus, workload: Workload, label: str) -> Figures:

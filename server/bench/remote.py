@@ -11,9 +11,9 @@ import aiohttp
 import uvloop
 
 from tailrace.server.bench.figures import Advance, Trace
-from tailrace.server.bench.workloads import TEMPERATURE, TOP_K, BenchError, Job
+from tailrace.server.bench.workloads import TEMPERATURE, TOP_K, BenchError, DrawnWorkload
 
-Body = dict[str, Any]
+JsonBody = dict[str, Any]
 
 # Events are searched, not parsed. Generated text cannot match, since JSON escapes its quotes.
 _USAGE = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
@@ -29,11 +29,11 @@ class RemoteTarget:
         self.model: str = model or next(iter(cards))
         self.context: int | None = cards.get(self.model, {}).get("max_model_len")
 
-    def run(self, job: Job, advance: Advance) -> list[Trace]:
+    def run(self, job: DrawnWorkload, advance: Advance) -> list[Trace]:
         bodies = [self.body(job.output_tokens, prompt=prompt) for prompt in job.prompts]
         return uvloop.run(self.stream_all("completions", bodies, job.clients, advance))
 
-    def body(self, output_tokens: int, **fields: Any) -> Body:
+    def body(self, output_tokens: int, **fields: Any) -> JsonBody:
         return {
             "model": self.model,
             "max_tokens": output_tokens,
@@ -45,7 +45,7 @@ class RemoteTarget:
         } | fields
 
     async def stream_all(
-        self, route: str, bodies: Iterable[Body], clients: int, advance: Advance
+        self, route: str, bodies: Iterable[JsonBody], clients: int, advance: Advance
     ) -> list[Trace]:
         """Each client sends the next request as soon as its last one ends."""
         waiting = iter(bodies)
@@ -59,7 +59,7 @@ class RemoteTarget:
             await asyncio.gather(*(client() for _ in range(clients)))
         return traces
 
-    async def _list_models(self) -> list[Body]:
+    async def _list_models(self) -> list[JsonBody]:
         async with self._session() as session, session.get(self._url + "models") as response:
             await _require_success(response)
             return (await response.json())["data"]
@@ -78,7 +78,7 @@ class RemoteTarget:
             raise BenchError(f"A request to {self._url} failed: {error!r}") from error
 
 
-async def _stream(session: aiohttp.ClientSession, url: str, body: Body, advance: Advance) -> Trace:
+async def _stream(session: aiohttp.ClientSession, url: str, body: JsonBody, advance: Advance) -> Trace:
     trace = Trace()
     async with session.post(url, json=body) as response:
         await _require_success(response)

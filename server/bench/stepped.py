@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 
 from tailrace.server.bench.figures import Advance, Trace
-from tailrace.server.bench.workloads import TEMPERATURE, TOP_K, BenchError, Job
+from tailrace.server.bench.workloads import TEMPERATURE, TOP_K, BenchError, DrawnWorkload
 from tailrace.server.messages import EngineConfig, Request, Sampling
 
 
@@ -21,7 +21,7 @@ class SteppedTarget(ABC):
     def step(self) -> dict[int, int]:
         """Runs one step, and tells how many tokens it gave to which requests."""
 
-    def run(self, job: Job, advance: Advance) -> list[Trace]:
+    def run(self, job: DrawnWorkload, advance: Advance) -> list[Trace]:
         waiting = deque(job.prompts)
         running: dict[int, Trace] = {}
         finished = []

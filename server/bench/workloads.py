@@ -47,7 +47,7 @@ WORKLOADS = {
 
 
 @dataclass(frozen=True)
-class Job:
+class DrawnWorkload:
     """A workload with its prompts drawn."""
 
     prompts: list[list[int]]
@@ -63,13 +63,13 @@ class Corpus:
         self._next = start
         self._used: set[int] = set()
 
-    def draw(self, workload: Workload) -> Job:
+    def draw(self, workload: Workload) -> DrawnWorkload:
         sizes = workload.shared_tokens + workload.prompt_tokens, len(self._used) + workload.requests + 1
         if max(sizes) > len(self._tokens):
             raise BenchError(f"The text has {len(self._tokens)} tokens, too few for these prompts.")
         common = self._take(workload.shared_tokens) if workload.shared_tokens else []
         prompts = [common + self._take(workload.prompt_tokens) for _ in range(workload.requests)]
-        return Job(prompts, workload.clients, workload.output_tokens)
+        return DrawnWorkload(prompts, workload.clients, workload.output_tokens)
 
     def _take(self, count: int) -> list[int]:
         length = len(self._tokens)

@@ -28,7 +28,7 @@ def batch(
     from rich.console import Console
     from rich.progress import Progress
 
-    from tailrace.server.batch.requests import Runner, read_requests
+    from tailrace.server.batch.requests import BatchRunner, read_requests
     from tailrace.server.batch.results import Results, model_digest
     from tailrace.server.service.service import Service
     from tailrace.server.text.request import RequestError
@@ -41,7 +41,7 @@ def batch(
             await service.start(on_progress)
         with Progress(console=console, refresh_per_second=2) as progress:
             task = progress.add_task("Running", total=len(waiting))
-            async for result in Runner(service, digest).run(waiting, 2 * choice.config.max_num_seqs):
+            async for result in BatchRunner(service, digest).run(waiting, 2 * choice.config.max_num_seqs):
                 saved.add(result)
                 progress.advance(task)
                 if result.error:

@@ -15,7 +15,7 @@ from tailrace.server.service.choice import FLAG_FIELDS, ModelChoice
 GATEWAY_REQUESTS = 4096  # open at once, for each gateway
 
 
-class Arguments(BaseModel):
+class DeploymentArguments(BaseModel):
     """Any further argument is a flag of the model or engine."""
 
     model_config = ConfigDict(extra="allow")
@@ -28,7 +28,7 @@ class Arguments(BaseModel):
     gpus: float = Field(0, ge=0)
 
 
-def build(arguments: Arguments) -> Any:
+def build(arguments: DeploymentArguments) -> Any:
     given = arguments.model_extra or {}
     kinds: dict[str, Any] = {field.name: field.type for field in FLAG_FIELDS}
     if unknown := given.keys() - kinds.keys():

@@ -13,7 +13,7 @@ SWAPPED_CACHE_SHARE = 0.25  # likewise, for a model that cannot stay loaded besi
 USEFUL_CONTEXTS = 8  # more cache than this is rarely worth another model's place
 
 
-class Share(NamedTuple):
+class MemoryShare(NamedTuple):
     fixed_bytes: int
     draft_bytes: int
     cache_bytes: int
@@ -32,7 +32,7 @@ def least_bytes(needs: Needs) -> int:
     return needs.fixed_bytes + needs.least_cache_bytes
 
 
-def divide(models: Sequence[Needs], budget: int) -> list[Share]:
+def divide(models: Sequence[Needs], budget: int) -> list[MemoryShare]:
     """If all fit at once they get all of the budget. Otherwise each leaves room for some of the others."""
     spare = budget - sum(map(least_bytes, models))
     if spare < 0:
@@ -42,15 +42,15 @@ def divide(models: Sequence[Needs], budget: int) -> list[Share]:
         drafts.append(needs.draft_bytes if sum(drafts) + needs.draft_bytes <= DRAFT_SHARE * spare else 0)
     contexts = (spare - sum(drafts)) / (sum(needs.context_bytes for needs in models) or 1)
     return [
-        Share(needs.fixed_bytes, draft, needs.least_cache_bytes + int(contexts * needs.context_bytes))
+        MemoryShare(needs.fixed_bytes, draft, needs.least_cache_bytes + int(contexts * needs.context_bytes))
         for needs, draft in zip(models, drafts, strict=True)
     ]
 
 
-def _swapped_share(needs: Needs, spare: int) -> Share:
+def _swapped_share(needs: Needs, spare: int) -> MemoryShare:
     draft = needs.draft_bytes if needs.draft_bytes <= DRAFT_SHARE * spare else 0
     more = min(int(SWAPPED_CACHE_SHARE * spare), USEFUL_CONTEXTS * needs.context_bytes)
-    return Share(needs.fixed_bytes, draft, needs.least_cache_bytes + more)
+    return MemoryShare(needs.fixed_bytes, draft, needs.least_cache_bytes + more)
 
 
 class Placement(NamedTuple):
@@ -99,7 +99,7 @@ def _with_given_cache(needs: Needs, config: EngineConfig) -> Needs:
     return needs
 
 
-def _held_to(share: Share, needs: Needs, config: EngineConfig) -> EngineConfig:
+def _held_to(share: MemoryShare, needs: Needs, config: EngineConfig) -> EngineConfig:
     return replace(
         config,
         max_model_len=config.max_model_len and needs.max_model_len,

@@ -10,7 +10,7 @@ BlockKind = Literal["text", "reasoning", "call"]
 
 
 @dataclass(slots=True)
-class Block:
+class ContentBlock:
     """A stretch of text or reasoning, or one tool call, whose text is its arguments in JSON."""
 
     kind: BlockKind
@@ -24,10 +24,10 @@ class Block:
         return "".join(self.pieces)
 
 
-class Part(NamedTuple):
+class BlockDelta(NamedTuple):
     """More text for a block. A block is complete once the next one opens."""
 
-    block: Block
+    block: ContentBlock
     text: str
     opens: bool
 
@@ -43,7 +43,7 @@ class Event(NamedTuple):
     """What one step added to one answer."""
 
     choice: int
-    parts: list[Part]
+    parts: list[BlockDelta]
     logprobs: list[Scored]
     finish: Finish | None
     generated: int  # tokens so far
@@ -55,7 +55,7 @@ class Event(NamedTuple):
 
 @dataclass(slots=True)
 class Answer:
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[ContentBlock] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Scored] = field(default_factory=list)
     prompt_logprobs: list[Scored] = field(default_factory=list)
@@ -73,7 +73,7 @@ class Answer:
         return "".join(block.text for block in self.blocks if block.kind == "reasoning")
 
     @property
-    def calls(self) -> list[Block]:
+    def calls(self) -> list[ContentBlock]:
         return [block for block in self.blocks if block.kind == "call"]
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pydantic_core import from_json
 
 from tailrace.server.text.markup import CallSyntax, words
-from tailrace.server.text.scanner import EndOfText, Reading, Scanner, Sink
+from tailrace.server.text.scanner import EndOfText, Reading, Scanner, Sink, discard
 from tailrace.server.text.schemas import UNDECLARED, Declared, type_of
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -211,7 +211,7 @@ class ArgumentReader:
         separator = ""
         while (yield from scanner.accept(own.before_key)):
             key = (yield from scanner.read_until(start.lstrip()[0])).strip()
-            yield from scanner.copy_through(len, opens_value)
+            yield from scanner.copy_through(discard, opens_value)
             if start.endswith("\n") and (yield from self._peek(skip="")) == "\n":
                 scanner.take(1)
             self._sink(f"{separator}{quote(key)}: ")

@@ -6,18 +6,20 @@ from tailrace.server.text.quoting import Quoter
 from tailrace.server.text.tokenizer import Tokenizer
 
 
-class Layout(NamedTuple):
+class InfillFormat(NamedTuple):
     markers: tuple[str, ...]
     text: str  # numbers stand for the markers
 
 
 USUAL = "{0}{prefix}{1}{suffix}{2}"
 LAYOUTS = (
-    Layout(("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"), USUAL),  # Qwen, CodeGemma, Granite 4, OLMo
-    Layout(("<fim_prefix>", "<fim_suffix>", "<fim_middle>"), USUAL),  # StarCoder, Granite 3
-    Layout(("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"), USUAL),  # DeepSeek Coder  # noqa: RUF001
-    Layout(("▁<PRE>", "▁<SUF>", "▁<MID>"), USUAL),  # Code Llama
-    Layout(("[SUFFIX]", "[PREFIX]"), "{0}{suffix}{1}{prefix}"),  # Codestral
+    InfillFormat(
+        ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"), USUAL
+    ),  # Qwen, CodeGemma, Granite 4, OLMo
+    InfillFormat(("<fim_prefix>", "<fim_suffix>", "<fim_middle>"), USUAL),  # StarCoder, Granite 3
+    InfillFormat(("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"), USUAL),  # DeepSeek Coder  # noqa: RUF001
+    InfillFormat(("▁<PRE>", "▁<SUF>", "▁<MID>"), USUAL),  # Code Llama
+    InfillFormat(("[SUFFIX]", "[PREFIX]"), "{0}{suffix}{1}{prefix}"),  # Codestral
 )
 ENDS = (
     "<|endoftext|>",
@@ -31,7 +33,7 @@ ENDS = (
 
 
 class Infill:
-    def __init__(self, tokenizer: Tokenizer, layout: Layout):
+    def __init__(self, tokenizer: Tokenizer, layout: InfillFormat):
         self._tokenizer, self._layout = tokenizer, layout
         markers = (*layout.markers, *ENDS)
         self._quoter = Quoter(tokenizer, " ".join(markers))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, repeat
 
 from tailrace.server.messages import Delta, Request
-from tailrace.server.text.answer import Alternatives, Answer, Block, Event, Finish, Part, Scored
+from tailrace.server.text.answer import Alternatives, Answer, BlockDelta, ContentBlock, Event, Finish, Scored
 from tailrace.server.text.detokenizer import Detokenizer, Markers
 from tailrace.server.text.parser import Kind, ReplySpec, new_parser
 from tailrace.server.text.tokenizer import Tokenizer
@@ -46,7 +46,7 @@ class Output:
         self._choice, self._style, self._echo = choice, style, echo
         self._detokenizer = Detokenizer(style.tokenizer, request.prompt if style.continues_prompt else ())
         self._parser = new_parser(style.reply, self._emit) if style.reply else None
-        self._parts: list[Part] = []
+        self._parts: list[BlockDelta] = []
         self._held = ""  # may be the start of a stop string
         self._offset = 0
         self._called = False
@@ -119,7 +119,7 @@ class Output:
         block = self.answer.blocks[-1]
         if block.kind == "call" and not block.pieces:
             block.pieces.append("{}")
-            self._parts.append(Part(block, "{}", False))
+            self._parts.append(BlockDelta(block, "{}", False))
 
     def _emit(self, kind: Kind, text: str) -> None:
         """Stop strings end the answer's text, and mean nothing in reasoning or in a call."""
@@ -150,9 +150,9 @@ class Output:
         if kind != "arguments" and opens:
             if blocks:
                 self._close_call()
-            blocks.append(Block(kind, len(blocks)))
+            blocks.append(ContentBlock(kind, len(blocks)))
         if kind == "call":
             blocks[-1].name, text, self._called = text, "", True
         else:
             blocks[-1].pieces.append(text)
-        self._parts.append(Part(blocks[-1], text, opens))
+        self._parts.append(BlockDelta(blocks[-1], text, opens))

@@ -10,7 +10,7 @@ from typing import Literal
 from tailrace.server.text.arguments import ArgumentReader, quote, string_in
 from tailrace.server.text.markup import HARMONY_ENDS, MARKER, Markup, words
 from tailrace.server.text.request import Tool
-from tailrace.server.text.scanner import EndOfText, Reading, Scanner, Sink
+from tailrace.server.text.scanner import EndOfText, Reading, Scanner, Sink, discard
 from tailrace.server.text.schemas import UNDECLARED, Declared
 
 Kind = Literal["text", "reasoning", "call", "arguments"]  # the text of a "call" is the tool's name
@@ -44,7 +44,7 @@ class Parser:
         self._openers = self._calls.openers if spec.tools else ()
         self._scanner = Scanner()
         # Beside enforced calls, text could only be a call that max_tokens cut short.
-        self._write_text: Sink = (lambda text: None) if spec.must_call else partial(self._write, "text")
+        self._write_text: Sink = discard if spec.must_call else partial(self._write, "text")
         self._space = ""  # held back, and dropped if markup comes next
         self._after_markup = spec.stage == "reasoning"
         self.reasoning = False
@@ -282,7 +282,7 @@ class HarmonyParser(Parser):
         self._announce(name)
         if (yield from scanner.sees("{")):
             yield from self._arguments(name, scanner)
-            yield from scanner.copy_until(lambda text: None, *HARMONY_ENDS)
+            yield from scanner.copy_until(discard, *HARMONY_ENDS)
             return
         pieces: list[str] = []
         with suppress(EndOfText):

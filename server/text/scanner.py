@@ -20,6 +20,10 @@ WORD = re.compile(r"\s*([\w.:-]{0,260})")
 markers = lru_cache(256)(Markers)
 
 
+def discard(text: str) -> None:
+    """A sink for markup."""
+
+
 class EndOfText(Exception):
     """Raised in a reader that wants more than there will ever be."""
 

@@ -10,7 +10,7 @@ import pytest
 from tailrace.server.bench.figures import Trace, summarize
 from tailrace.server.bench.prose import prose
 from tailrace.server.bench.remote import RemoteTarget
-from tailrace.server.bench.workloads import WORKLOADS, BenchError, Corpus, Job, Workload
+from tailrace.server.bench.workloads import WORKLOADS, BenchError, Corpus, DrawnWorkload, Workload
 from tests.cli.commands import run_tailrace, tiny_chat_model
 from tests.servers import running_server
 
@@ -82,7 +82,7 @@ def test_a_failed_request_is_an_error_not_a_figure(status, event, complaint):
         threading.Thread(target=lambda: [server.handle_request() for _ in range(2)], daemon=True).start()
         target = RemoteTarget(f"http://127.0.0.1:{server.server_port}/v1/")
         with pytest.raises(BenchError, match=complaint):
-            target.run(Job([[1]], clients=1, output_tokens=3), lambda tokens: None)
+            target.run(DrawnWorkload([[1]], clients=1, output_tokens=3), lambda tokens: None)
 
 
 def test_bench_runs_every_workload_against_a_server(model):

@@ -21,7 +21,7 @@ with tempfile.TemporaryDirectory() as home:
     import ray
     from ray import serve
 
-    from tailrace.server.cluster import Arguments, build
+    from tailrace.server.cluster import DeploymentArguments, build
 
     ray.init(
         "local",
@@ -35,7 +35,7 @@ with tempfile.TemporaryDirectory() as home:
     # Strings, as `serve run` passes them.
     serve.run(
         build(
-            Arguments(
+            DeploymentArguments(
                 model=model, served_model_name="tiny", speculation="off", kv_cache_memory_bytes="50000000"
             )
         )

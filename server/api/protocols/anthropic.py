@@ -11,7 +11,7 @@ from tailrace.server.api.protocols.errors import anthropic_error
 from tailrace.server.api.protocols.reply import BlocksReply, Framing, named_frame
 from tailrace.server.api.protocols.tools import ToolFields, read_object
 from tailrace.server.text import limits
-from tailrace.server.text.answer import Block
+from tailrace.server.text.answer import ContentBlock
 from tailrace.server.text.frontend import Job
 from tailrace.server.text.request import Conversation, Fields, Generation, Json, Stops
 
@@ -71,7 +71,7 @@ class MessagesBody(GenerationBody, ToolFields):
         return MessagesReply(job, model)
 
 
-def content_block(block: Block, text: str) -> Json:
+def content_block(block: ContentBlock, text: str) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
@@ -89,17 +89,17 @@ class MessagesReply(BlocksReply):
     def opening(self) -> Iterable[bytes]:
         yield named_frame({"type": "message_start", "message": self._message()})
 
-    def open_block(self, block: Block) -> Iterable[bytes]:
+    def open_block(self, block: ContentBlock) -> Iterable[bytes]:
         empty = content_block(block, "")
         yield named_frame({"type": "content_block_start", "index": block.index, "content_block": empty})
 
-    def fill_block(self, block: Block, text: str) -> Iterable[bytes]:
+    def fill_block(self, block: ContentBlock, text: str) -> Iterable[bytes]:
         kind, key = DELTAS[block.kind]
         yield named_frame(
             {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
         )
 
-    def close_block(self, block: Block) -> Iterable[bytes]:
+    def close_block(self, block: ContentBlock) -> Iterable[bytes]:
         yield named_frame({"type": "content_block_stop", "index": block.index})
 
     def closing(self) -> Iterable[bytes]:

@@ -11,7 +11,7 @@ from tailrace.server.api.protocols.content import Many, Message, tool_call
 from tailrace.server.api.protocols.reply import LOWEST_LOGPROB, ChoicesReply, StreamOptions
 from tailrace.server.api.protocols.tools import ToolFields, custom_input, offered
 from tailrace.server.text import limits
-from tailrace.server.text.answer import Block, Event, Scored
+from tailrace.server.text.answer import ContentBlock, Event, Scored
 from tailrace.server.text.frontend import Job
 from tailrace.server.text.request import Conversation, Generation, Json, TopLogprobs
 from tailrace.server.text.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ class ChatReply(ChoicesReply):
         super().__init__(job, model, stream_options, logprobs)
         self._custom = custom  # the tools that take free text
         self._calls: dict[int, int] = {}  # how many each choice has made, once it has begun
-        self._held: dict[int, Block] = {}  # a choice's custom call, which is sent once it is whole
+        self._held: dict[int, ContentBlock] = {}  # a choice's custom call, which is sent once it is whole
 
     def whole(self) -> Json:
         scores = self.prompt_scores(0)
@@ -129,13 +129,13 @@ class ChatReply(ChoicesReply):
         logprobs = self._logprobs(event.logprobs)
         return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": event.finish}
 
-    def _call(self, block: Block, arguments: str) -> Json:
+    def _call(self, block: ContentBlock, arguments: str) -> Json:
         if block.name not in self._custom:
             return tool_call(f"call_{block.id}", block.name, arguments)
         custom = {"name": block.name, "input": custom_input(arguments)}
         return {"id": f"call_{block.id}", "type": "custom", "custom": custom}
 
-    def _announce(self, choice: int, block: Block, arguments: str) -> Json:
+    def _announce(self, choice: int, block: ContentBlock, arguments: str) -> Json:
         self._calls[choice] += 1
         return {"index": self._calls[choice] - 1} | self._call(block, arguments)
 

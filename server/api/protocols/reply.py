@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from tailrace.server.api.protocols.errors import openai_error
 from tailrace.server.text import limits
-from tailrace.server.text.answer import Answer, Block, Event, Scored
+from tailrace.server.text.answer import Answer, ContentBlock, Event, Scored
 from tailrace.server.text.frontend import Job
 from tailrace.server.text.request import Fields, Json, RequestError
 
@@ -166,16 +166,16 @@ class ChoicesReply(Reply):
 class BlocksReply(Reply):
     """A protocol that streams one answer as blocks, each opened, filled and closed in turn."""
 
-    _open: Block | None = None
+    _open: ContentBlock | None = None
 
     @abstractmethod
-    def open_block(self, block: Block) -> Iterable[bytes]: ...
+    def open_block(self, block: ContentBlock) -> Iterable[bytes]: ...
 
     @abstractmethod
-    def fill_block(self, block: Block, text: str) -> Iterable[bytes]: ...
+    def fill_block(self, block: ContentBlock, text: str) -> Iterable[bytes]: ...
 
     @abstractmethod
-    def close_block(self, block: Block) -> Iterable[bytes]: ...
+    def close_block(self, block: ContentBlock) -> Iterable[bytes]: ...
 
     @property
     def answer(self) -> Answer:

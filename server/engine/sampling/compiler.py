@@ -8,7 +8,7 @@ from llguidance import LLTokenizer
 
 from tailrace.models.formats.gguf.settings import as_folder
 from tailrace.server.engine.request_state import RequestState
-from tailrace.server.engine.sampling.grammar import Grammar, GrammarState, Quota
+from tailrace.server.engine.sampling.grammar import Grammar, GrammarQuota, GrammarState
 from tailrace.server.vocabulary import load_tokenizer
 
 Waiting = dict[RequestState, None]  # in order of arrival
@@ -27,7 +27,7 @@ class GrammarCompiler:
     def __init__(self, path: str, vocab_size: int):
         """Starts on the tokenizer at once: reading it holds the GIL, which a busy server could not spare."""
         self.tokenizer = ThreadPoolExecutor(1).submit(guidance_tokenizer, path, vocab_size)
-        self.quotas: dict[int, Quota] = defaultdict(Quota)
+        self.quotas: dict[int, GrammarQuota] = defaultdict(GrammarQuota)
         self.waiting: dict[int, dict[str, Waiting]] = defaultdict(dict)  # by tenant and source
 
     @property
@@ -80,7 +80,7 @@ class GrammarCompiler:
                 del self.waiting[tenant]
         return taken
 
-    def _start(self, quota: Quota, waiting: dict[str, Waiting]) -> None:
+    def _start(self, quota: GrammarQuota, waiting: dict[str, Waiting]) -> None:
         free = quota.free_bytes
         for source, states in waiting.items():
             if source not in quota.grammars:

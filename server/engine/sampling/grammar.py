@@ -62,7 +62,7 @@ def wait_for_masks(jobs: Iterable[Future[Result]]) -> None:
         wait(jobs, WAIT_SECONDS + WAIT_SECONDS_PER_MASK * len(jobs))
 
 
-class Quota:
+class GrammarQuota:
     """What the grammars of one tenant share."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class Quota:
 class Grammar:
     """A compiled grammar. Its sequences' matchers are copies of one, and share its lexer."""
 
-    def __init__(self, tokenizer: LLTokenizer, source: str, compiled_bytes: int, quota: Quota):
+    def __init__(self, tokenizer: LLTokenizer, source: str, compiled_bytes: int, quota: GrammarQuota):
         self.tokenizer, self.source, self.quota = tokenizer, source, quota
         self.compiled_bytes, self.max_states = compiled_bytes, FIRST_STATES
         self.original: LLMatcher | None = None

@@ -11,7 +11,7 @@ from tailrace.server.api.protocols.errors import ollama_error
 from tailrace.server.api.protocols.reply import Framing, Reply, write_json
 from tailrace.server.api.protocols.tools import read_object
 from tailrace.server.service.runs import Account, JobRun, current_account
-from tailrace.server.text.answer import Block, Event, Scored
+from tailrace.server.text.answer import ContentBlock, Event, Scored
 from tailrace.server.text.frontend import Job
 from tailrace.server.text.request import Json
 
@@ -51,10 +51,10 @@ class Lines(Reply):
         self._arrived, self._prepared = arrived, time.monotonic()
         self._answer = job.outputs[0].answer
         self._call_numbers = itertools.count()
-        self._open: Block | None = None
+        self._open: ContentBlock | None = None
 
     @abstractmethod
-    def content(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json: ...
+    def content(self, text: str, thinking: Json, calls: Sequence[ContentBlock]) -> Json: ...
 
     def whole(self) -> Json:
         answer = self._answer
@@ -87,7 +87,11 @@ class Lines(Reply):
         }
 
     def _object(
-        self, text: str = "", reasoning: str = "", calls: Sequence[Block] = (), scored: Sequence[Scored] = ()
+        self,
+        text: str = "",
+        reasoning: str = "",
+        calls: Sequence[ContentBlock] = (),
+        scored: Sequence[Scored] = (),
     ) -> Json:
         content = self.content(text, {"thinking": reasoning} if reasoning else {}, calls)
         logprobs = {"logprobs": token_logprobs(scored, self.job.tokenizer)} if scored else {}
@@ -95,11 +99,11 @@ class Lines(Reply):
 
 
 class ChatLines(Lines):
-    def content(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json:
+    def content(self, text: str, thinking: Json, calls: Sequence[ContentBlock]) -> Json:
         message = {"role": "assistant", "content": text} | thinking
         return {"message": message | {"tool_calls": list(map(self._call, calls))} if calls else message}
 
-    def _call(self, block: Block) -> Json:
+    def _call(self, block: ContentBlock) -> Json:
         function = {
             "index": next(self._call_numbers),
             "name": block.name,
@@ -113,7 +117,7 @@ class GenerateLines(Lines):
         super().__init__(job, model, arrived)
         self._context = context
 
-    def content(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json:
+    def content(self, text: str, thinking: Json, calls: Sequence[ContentBlock]) -> Json:
         return {"response": text} | thinking
 
     def ending(self) -> Json:

@@ -8,7 +8,7 @@ from tailrace.server.api.protocols.errors import openai_error
 from tailrace.server.api.protocols.reply import BlocksReply, named_frame
 from tailrace.server.api.protocols.responses.ids import PREFIX
 from tailrace.server.api.protocols.tools import Offered, custom_input
-from tailrace.server.text.answer import Block
+from tailrace.server.text.answer import ContentBlock
 from tailrace.server.text.frontend import Job
 from tailrace.server.text.request import Json, RequestError
 
@@ -20,7 +20,7 @@ def error_event(error: RequestError) -> bytes:
     return named_frame(nested["error"] | nested | {"type": "error", "sequence_number": 0})
 
 
-def content_part(block: Block, text: str) -> Json:
+def content_part(block: ContentBlock, text: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
@@ -50,12 +50,12 @@ class ResponsesReply(BlocksReply):
             self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")
         ]
 
-    def open_block(self, block: Block) -> Iterable[bytes]:
+    def open_block(self, block: ContentBlock) -> Iterable[bytes]:
         yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
         if block.kind != "call":
             yield self._about(block, "content_part.added", content_index=0, part=content_part(block, ""))
 
-    def fill_block(self, block: Block, text: str) -> Iterable[bytes]:
+    def fill_block(self, block: ContentBlock, text: str) -> Iterable[bytes]:
         if block.kind == "text":
             yield self._about(block, "output_text.delta", content_index=0, delta=text, logprobs=[])
         elif block.kind == "reasoning":
@@ -63,7 +63,7 @@ class ResponsesReply(BlocksReply):
         elif not self._is_custom(block):
             yield self._about(block, "function_call_arguments.delta", delta=text)
 
-    def close_block(self, block: Block) -> Iterable[bytes]:
+    def close_block(self, block: ContentBlock) -> Iterable[bytes]:
         item = self._item(block, done=True)
         if block.kind != "call":
             part = item["content"][0]
@@ -112,10 +112,10 @@ class ResponsesReply(BlocksReply):
         self._keep(response)
         return response
 
-    def _is_custom(self, block: Block) -> bool:
+    def _is_custom(self, block: ContentBlock) -> bool:
         return block.name in self._tools and self._tools[block.name].definition.custom
 
-    def _item(self, block: Block, done: bool) -> Json:
+    def _item(self, block: ContentBlock, done: bool) -> Json:
         text = block.text if done else ""
         cut = self.answer.finish in ("length", None) and block is self.answer.blocks[-1]
         status = "in_progress" if not done else "incomplete" if cut else "completed"
@@ -135,7 +135,7 @@ class ResponsesReply(BlocksReply):
             return item | {"type": "custom_tool_call", "input": custom_input(text)}
         return item | {"type": "function_call", "arguments": text}
 
-    def _about(self, block: Block, event: str, **fields: Any) -> bytes:
+    def _about(self, block: ContentBlock, event: str, **fields: Any) -> bytes:
         return self._event(
             event, item_id=ID_PREFIXES[block.kind] + block.id, output_index=block.index, **fields
         )
