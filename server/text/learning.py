@@ -169,11 +169,10 @@ class Learner:
 
     def _explained_calls(self) -> CallSyntax | None:
         """A template that never writes a call may still tell the model how to, in JSON."""
-        plain, told = (
-            set(MARKER.findall(self._renderer.probe([QUESTION], tools=tools))) for tools in ([], [TOOL])
-        )
-        markers = sorted((marker for marker in told - plain if "call" in marker.lower()), key=len)
-        if not markers or "json" not in self._renderer.probe([QUESTION], tools=[TOOL]).lower():
+        plain, told = self._renderer.probe([QUESTION]), self._renderer.probe([QUESTION], tools=[TOOL])
+        added = set(MARKER.findall(told)) - set(MARKER.findall(plain))
+        markers = sorted((marker for marker in added if "call" in marker.lower()), key=len)
+        if not markers or "json" not in told.lower():
             return None
         end = next((marker for marker in markers if marker.replace("/", "") == markers[0] != marker), None)
         return tagged_json(markers[0], end) if end else json_list(markers[0])
